@@ -1,0 +1,1 @@
+"""Text -> tokenizer -> packed MDS shards -> batches."""

@@ -1,0 +1,125 @@
+"""The data order: a pure function from seed and step to rows, in which the layout has no part.
+
+Changing anything here changes what a resumed run reads.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+MIN_BLOCKS = 1024  # a smaller dataset gets blocks smaller than its shards, down to single rows
+WINDOW_BLOCKS = 4
+PERIOD = 720_720  # of a mixture's pattern; it has many divisors, so that simple weights are met exactly
+
+
+def permutation(size: int, *key: int | str) -> NDArray[np.int64]:
+    """By sorting SplitMix64 hashes, since numpy may change its generators between versions."""
+    start = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8])
+    values = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return np.argsort(values)
+
+
+class Subset:
+    """The first `size` rows of one fixed permutation of a dataset's blocks, so that smaller subsets nest in larger."""
+
+    def __init__(self, rows: int, rows_per_shard: int, size: int, seed: int) -> None:
+        self.size = size
+        self.block = min(rows_per_shard, 1 << (max(1, rows // MIN_BLOCKS).bit_length() - 1))
+        # The block with the last row stays last: it alone may be short, or hold padding.
+        last = (rows - 1) // self.block
+        self._blocks = np.append(permutation(last, "subset", seed), last)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> int:
+        """The dataset's row at this place in the subset."""
+        block, offset = divmod(index, self.block)
+        return int(self._blocks[block]) * self.block + offset
+
+
+class Lanes:
+    """Epoch after epoch over `size` rows, dealt to the slots of the global batch.
+
+    Each epoch lines up the blocks in a new order and cuts that line into one lane for each slot. A slot goes through
+    its lane a shuffled window at a time, so it needs few shards at once, and no other slot needs them.
+    """
+
+    def __init__(self, size: int, block: int, slots: int, key: tuple[int | str, ...]) -> None:
+        self.size, self.block, self.slots, self.key = size, block, slots, key
+        self._line = lru_cache(4)(self._make_line)
+        self._shuffle = lru_cache(2 * slots)(permutation)
+
+    def index(self, turn: int, slot: int) -> int:
+        """The row that `slot` takes at its turn number `turn`, from 0."""
+        epoch, sample = divmod(turn * self.slots + slot, self.size)
+        # An epoch may begin in mid-batch. Lanes are laid out from the slot at which it does, the longer ones first.
+        depth, lane = divmod(sample, self.slots)
+        shortest, longer = divmod(self.size, self.slots)
+        lane_start, lane_size = lane * shortest + min(lane, longer), shortest + (lane < longer)
+
+        window = WINDOW_BLOCKS * self.block
+        window_start = depth - depth % window
+        shuffle = self._shuffle(min(window, lane_size - window_start), *self.key, epoch, lane, window_start)
+        place = lane_start + window_start + int(shuffle[depth % window])
+
+        blocks, starts = self._line(epoch)
+        at = int(starts.searchsorted(place, "right")) - 1
+        return int(blocks[at]) * self.block + place - int(starts[at])
+
+    def _make_line(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        blocks = permutation(-(-self.size // self.block), *self.key, epoch)
+        sizes = np.minimum(self.block, self.size - blocks * self.block)
+        return blocks, np.cumsum(sizes) - sizes
+
+
+class Order:
+    """Which source and row each slot takes at each step.
+
+    Every slot follows one evenly spread pattern of sources, each slot a place further on than its neighbour. So each
+    batch is mixed by weight, and every slot keeps to its own lane in every source.
+    """
+
+    def __init__(self, subsets: Sequence[Subset], weights: Sequence[float], slots: int, seed: int) -> None:
+        self.slots = slots
+        self.lanes = [
+            Lanes(len(subset), subset.block, slots, ("order", seed, source)) for source, subset in enumerate(subsets)
+        ]
+        period = PERIOD if len(weights) > 1 else 1
+        shares = np.maximum(1, np.round(np.array(weights) / sum(weights) * period)).astype(np.int64)
+        due = np.concatenate([(np.arange(share) + 0.5) / share for share in shares])
+        self._pattern = np.repeat(np.arange(len(shares)), shares)[np.argsort(due, kind="stable")]
+        self._places = [np.flatnonzero(self._pattern == source) for source in range(len(shares))]
+
+    def pick(self, step: int, slot: int) -> tuple[int, int]:
+        """The source, and the index in its subset, for a step counted from 1."""
+        source = int(self._pattern[(slot + step - 1) % len(self._pattern)])
+        return source, self.lanes[source].index(self._turns(source, slot, step - 1), slot)
+
+    def usage(self, source: int, steps: int) -> tuple[int, int]:
+        """The rows that the first `steps` steps draw from a source: in all, and distinct ones."""
+        lanes = self.lanes[source]
+        turns = [self._turns(source, slot, steps) for slot in range(self.slots)]
+        first_epoch = [len(range(slot, lanes.size, self.slots)) for slot in range(self.slots)]
+        distinct = sum(map(min, turns, first_epoch))
+        if distinct < min(sum(turns), lanes.size):
+            # In a mixture one slot can start the second epoch a turn or two before another ends the first.
+            spans = list(enumerate(zip(turns, first_epoch, strict=True)))
+            unseen = {lanes.index(turn, slot) for slot, (taken, due) in spans for turn in range(taken, due)}
+            early = {lanes.index(turn, slot) for slot, (taken, due) in spans for turn in range(due, taken)}
+            distinct += len(unseen & early)
+        return sum(turns), distinct
+
+    def _turns(self, source: int, slot: int, steps: int) -> int:
+        """How often `slot` draws from `source` in the first `steps` steps."""
+        places = self._places[source]
+        periods, rest = divmod(slot + steps, len(self._pattern))
+        periods_before, rest_before = divmod(slot, len(self._pattern))
+        return (periods - periods_before) * len(places) + int(
+            places.searchsorted(rest) - places.searchsorted(rest_before)
+        )

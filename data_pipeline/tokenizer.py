@@ -1,0 +1,113 @@
+"""The one encoder. Every kind of tokenizer becomes a `tokenizer.json`, which packs the data and goes into the export,
+so that training and inference cannot disagree about an id."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tokenizers
+
+from .errors import InputError
+
+FILES = ("tokenizer.json", "tokenizer_config.json")
+PROBE = "  def f():\r\n\treturn 'ﬁ É'  # 日本語 🙂 \n\n"
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    bos: int
+    eos: int
+
+    def __post_init__(self) -> None:
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True  # text that spells a special token stays text
+        bos = self.backend.id_to_token(self.bos)
+        self.backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="BOS $A", pair="BOS $A BOS $B", special_tokens=[{"id": "BOS", "ids": [self.bos], "tokens": [bos]}]
+        )
+
+    @property
+    def vocab_size(self) -> int:
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers in which every id means the same, however their files are written."""
+        meaning = [sorted(self.backend.get_vocab().items()), self.bos, self.eos]
+        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+
+    @property
+    def lossless(self) -> bool:
+        return self.decode(self.encode([PROBE])[0]) == PROBE
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids without BOS or EOS."""
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(ids, skip_special_tokens=False))
+
+    def files(self) -> dict[str, bytes]:
+        """What `AutoTokenizer` loads."""
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": self.backend.id_to_token(self.bos),
+            "eos_token": self.backend.id_to_token(self.eos),
+            "add_bos_token": True,
+            "split_special_tokens": True,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        return dict(zip(FILES, (self.backend.to_str().encode(), json.dumps(config, indent=2).encode()), strict=True))
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files().items():
+            (folder / name).write_bytes(content)
+
+    @classmethod
+    def from_saved(cls, folder: Path) -> "Tokenizer":
+        backend = tokenizers.Tokenizer.from_file(str(folder / FILES[0]))
+        config = json.loads((folder / FILES[1]).read_bytes())
+        return cls(backend, backend.token_to_id(config["bos_token"]), backend.token_to_id(config["eos_token"]))
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """From a folder, a sentencepiece model file, or a name on the Hugging Face hub."""
+    from .sentencepiece_model import MODEL_FILE, convert
+
+    path = Path(name).expanduser()
+    if path.is_file() and path.name == FILES[0]:
+        path = path.parent
+    if path.is_file():
+        return convert(path)
+    if (path / MODEL_FILE).is_file() and not (path / FILES[0]).is_file():
+        return convert(path / MODEL_FILE)
+    if all((path / file).is_file() for file in FILES):
+        config = json.loads((path / FILES[1]).read_bytes())
+        plain = all(isinstance(config.get(key), str) for key in ("bos_token", "eos_token"))
+        if plain and config.get("tokenizer_class") == "PreTrainedTokenizerFast":
+            return Tokenizer.from_saved(path)  # spares the seconds that importing transformers takes
+    if not path.exists() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
+        raise InputError(f"tokenizer {name}: no such file or folder; make one with `foresight data tokenizer`")
+    return _load_with_transformers(str(path) if path.exists() else name)
+
+
+def _load_with_transformers(name: str) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # transformers raises a dozen kinds for a folder or name that is no tokenizer
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"tokenizer {name} is neither a tokenizer's folder nor a readable hub name: {cause}") from None
+    if not loaded.is_fast:
+        raise InputError(f"tokenizer {name} has no tokenizer.json form; name its sentencepiece model file instead")
+    if loaded.eos_token_id is None:
+        raise InputError(f"tokenizer {name} has no EOS token to end documents with; choose another")
+    bos = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
+    return Tokenizer(loaded.backend_tokenizer, bos, loaded.eos_token_id)
