@@ -1,0 +1,1 @@
+"""The model, its objectives and their trainer."""

@@ -1,0 +1,43 @@
+"""The base of every part of a recipe, and the types that they share."""
+
+from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
+from difflib import get_close_matches
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+
+def suggest(unknown: str, known: Sequence[str]) -> str:
+    close = get_close_matches(unknown, known, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                context = {"key": key, "advice": suggest(str(key), list(cls.model_fields))}
+                raise PydanticCustomError("unknown_key", "unknown key; {advice}", context)
+        return {} if given == "" else given  # a heading with nothing under it
+
+
+def _whole_number(value: Any) -> Any:
+    """Let `5e10` be an integer."""
+    try:
+        number = Decimal(value) if isinstance(value, str) else None
+    except InvalidOperation:
+        return value
+    return int(number) if number and number.is_finite() and number.adjusted() < 30 and number == int(number) else value
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -1,0 +1,1 @@
+"""Computations that autograd would do too slowly, or in too much memory."""

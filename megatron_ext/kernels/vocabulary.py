@@ -1,0 +1,226 @@
+"""Losses over the vocabulary, a chunk of tokens at a time, with their gradients made in the same pass.
+
+For a state v, lse(v) = logsumexp(W v) has the gradient mu(v) = softmax(W v) W, and
+
+    CE(h, y)   = lse(h) - h . W[y]
+    KL(h || g) = lse(g) - lse(h) - (g - h) . mu(h)
+
+so no loss needs more than one chunk of logits. Products take their inputs in the model's precision and give fp32:
+the KL is a small difference of large numbers, which logits rounded to bf16 would drown.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..parallel.layers import Sharded
+
+CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """What is kept of N distributions over the vocabulary."""
+
+    states: Tensor  # [N, D]
+    lse: Tensor  # [N]
+    mean: Tensor | None  # [N, D], mu
+    top: Tensor | None  # [N], the likeliest token
+
+    def __getitem__(self, rows: Tensor) -> "Softmax":
+        mean, top = (None if values is None else values[rows] for values in (self.mean, self.top))
+        return Softmax(self.states[rows], self.lse[rows], mean, top)
+
+
+class VocabularyPass:
+    """All vocabulary losses of one micro-batch. They share one chunk buffer and one gradient of the head.
+
+    Each method takes `scale` [N], every token's factor in the total loss, and returns the tokens' unscaled losses.
+    `total` then gives the scaled sum, ready for `backward`.
+    """
+
+    def __init__(self, head: Sharded, chunk: int | None = None, find_top: bool = False) -> None:
+        self.head, self.group, self.find_top = head, head.group, find_top
+        self.training = torch.is_grad_enabled()
+        self.chunk = chunk or CHUNK_TOKENS.get(head.weight.device.type, 256)
+        self.wide = torch.promote_types(head.weight.dtype, torch.float32)
+        self.weight = self._operand(head.weight.detach())
+        self._buffer: Tensor | None = None
+        self._weight_gradient: Tensor | None = None
+        self._gradients: list[tuple[Tensor, Tensor]] = []
+        self._total = self.weight.new_zeros((), dtype=self.wide)
+
+    @torch.no_grad()
+    def cross_entropy(
+        self, states: Tensor, labels: Tensor, scale: Tensor, mean: bool = False
+    ) -> tuple[Tensor, Softmax]:
+        """States [N, D] and labels [N]; a negative label must have scale 0. `mean` asks for mu even in evaluation."""
+        softmax, label_logits, gradient = self._softmax(states, labels, scale, mean or self.training)
+        losses = softmax.lse - label_logits
+        self._record(losses, scale, states, gradient)
+        return losses, softmax
+
+    @torch.no_grad()
+    def divergence(self, states: Tensor, target: Softmax, scale: Tensor) -> tuple[Tensor, Softmax]:
+        """KL(target || softmax(W states)). Neither the target nor W gets a gradient."""
+        assert target.mean is not None
+        softmax, _, _ = self._softmax(states, None, scale, self.training)
+        shift = softmax.states.to(self.wide) - target.states.to(self.wide)
+        losses = softmax.lse - target.lse - (shift * target.mean).sum(-1)
+        self._record(losses, scale, states, None if softmax.mean is None else softmax.mean - target.mean)
+        return losses, softmax
+
+    @torch.no_grad()
+    def bag_of_words(
+        self, states: Tensor, bias: Tensor, weights: Tensor, windows: Tensor, sizes: Tensor, scale: Tensor
+    ) -> Tensor:
+        """Weighted binary cross-entropy of z = W states + bias against the set of each row's first `sizes` `windows`.
+
+        `bias` and `weights` are [V]. `windows` [N, width] is only read a chunk at a time, so it can be a strided view.
+        """
+        span = self.head.span
+        our_bias, our_weights = (values[span.start : span.stop].to(self.wide) for values in (bias, weights))
+        losses = states.new_empty(len(states), dtype=self.wide)
+        gradient = torch.empty_like(states, dtype=self.wide) if self.training else None
+        bias_gradient = torch.zeros_like(bias, dtype=self.wide)
+        for rows, logits in self._logits(states):
+            flat, bag = self._bag_indexes(windows[rows], sizes[rows])
+            # softplus(z) - z = softplus(-z). Assigning, unlike adding, counts a repeated token once.
+            logits += our_bias
+            flat[bag] = -flat[bag]
+            losses[rows] = F.softplus(logits) @ our_weights
+            if gradient is not None:
+                logits.sigmoid_().mul_(our_weights)
+                flat[bag] = -flat[bag]
+                bias_gradient[span.start : span.stop] += scale[rows] @ logits
+                slopes = self._operand(logits)
+                gradient[rows] = self._product(slopes, self.weight)
+                self._add_to_head(slopes, states[rows] * scale[rows, None])
+        self._record(
+            self.group.reduce_(losses), scale, states, None if gradient is None else self.group.reduce_(gradient)
+        )
+        if self.training:
+            self._gradients.append((bias, self.group.reduce_(bias_gradient)))
+        return losses
+
+    def total(self) -> Tensor:
+        """The scaled sum of all the losses so far. This ends the pass."""
+        if self._weight_gradient is not None:
+            self._gradients.append((self.head.weight, self._weight_gradient))
+        inputs, gradients = zip(*self._gradients, strict=True) if self._gradients else ((), ())
+        self._buffer, self._weight_gradient, self._gradients = None, None, []
+        return _WithGradients.apply(self._total, list(gradients), *inputs)
+
+    def _softmax(
+        self, states: Tensor, labels: Tensor | None, scale: Tensor, with_mean: bool
+    ) -> tuple[Softmax, Tensor, Tensor | None]:
+        """Also the labels' logits and the cross-entropy's gradient in the states. Only labels give W a gradient."""
+        span, count = self.head.span, len(states)
+        lse, label_logits, label_probabilities = states.new_zeros((3, count), dtype=self.wide)
+        top = states.new_empty(count, dtype=torch.long) if self.find_top else None
+        others = torch.empty_like(states, dtype=self.wide) if with_mean else None
+        if labels is not None:
+            ours = (labels >= span.start) & (labels < span.stop)
+            columns = ((labels - span.start) * ours)[:, None]
+
+        for rows, logits in self._logits(states):
+            peaks = self.group.reduce_(logits.amax(-1), dist.ReduceOp.MAX)
+            if top is not None:
+                best, where = logits.max(-1)
+                top[rows] = torch.where(best == peaks, where + span.start, self.head.full_shape[0])
+            if labels is not None:
+                label_logits[rows] = logits.gather(1, columns[rows])[:, 0] * ours[rows]
+            exponentials = logits.sub_(peaks[:, None]).exp_()
+            sums = self.group.reduce_(exponentials.sum(-1))
+            lse[rows] = peaks + sums.log()
+            if others is None:
+                continue
+            if labels is not None:
+                # The label's own column is handled apart, in fp32: p - 1 is tiny when the model is sure.
+                picked = exponentials.gather(1, columns[rows])
+                label_probabilities[rows] = picked[:, 0] * ours[rows] / sums
+                exponentials.scatter_(1, columns[rows], picked * ~ours[rows, None])
+            exponentials = self._operand(exponentials)
+            others[rows] = self._product(exponentials, self.weight) / sums[:, None]
+            if labels is not None:
+                self._add_to_head(exponentials, states[rows] * (scale[rows] / sums)[:, None])
+
+        mean, gradient = others, None
+        if others is not None and labels is not None:
+            label_rows = self.weight[columns[:, 0]].to(self.wide) * ours[:, None]
+            slopes = (label_probabilities - 1) * ours
+            gradient = self.group.reduce_(others.addcmul_(slopes[:, None], label_rows))
+            mean = gradient + self.group.reduce_(label_rows)
+            if self._weight_gradient is not None:
+                self._weight_gradient.index_add_(0, columns[:, 0], states * (slopes * scale)[:, None])
+        elif others is not None:
+            self.group.reduce_(others)
+        if top is not None:
+            self.group.reduce_(top, dist.ReduceOp.MIN)
+        return Softmax(states.detach(), lse, mean, top), self.group.reduce_(label_logits), gradient
+
+    def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk's rows, and their logits [chunk, our share of V] in the shared buffer."""
+        width = len(self.weight)
+        if self._buffer is None:
+            self.chunk = min(self.chunk, len(states))
+            self._buffer = states.new_empty(self.chunk * width + 1, dtype=self.wide)  # see _bag_indexes for the 1
+        for start in range(0, len(states), self.chunk):
+            rows = slice(start, start + self.chunk)
+            logits = self._buffer[: len(states[rows]) * width].view(-1, width)
+            yield rows, self._product(self._operand(states[rows]), self.weight.T, logits)
+
+    def _bag_indexes(self, windows: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """The buffer, and the bags' places in it. Tokens that are not ours, or not in a bag, go to its spare cell."""
+        assert self._buffer is not None
+        span = self.head.span
+        inside = torch.arange(windows.shape[1], device=windows.device) < sizes[:, None]
+        inside &= (windows >= span.start) & (windows < span.stop)
+        row_starts = torch.arange(len(windows), device=windows.device)[:, None] * len(span)
+        return self._buffer, torch.where(inside, windows + (row_starts - span.start), len(self._buffer) - 1)
+
+    def _operand(self, values: Tensor) -> Tensor:
+        """Round to the model's precision. The CPU has no bf16 product with an fp32 result, so there we widen again."""
+        rounded = values.to(self.head.weight.dtype)
+        return rounded if values.is_cuda else rounded.to(self.wide)
+
+    def _product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        if left.dtype == self.wide:
+            return torch.mm(left, right, out=out)
+        return torch.mm(left, right, out_dtype=self.wide, out=out)
+
+    def _add_to_head(self, slopes: Tensor, scaled_states: Tensor) -> None:
+        if not (self.training and self.head.weight.requires_grad):
+            return
+        scaled_states = self._operand(scaled_states)
+        if self._weight_gradient is None:
+            self._weight_gradient = self._product(slopes.T, scaled_states)
+        elif slopes.dtype == self.wide:
+            self._weight_gradient.addmm_(slopes.T, scaled_states)
+        else:
+            torch.addmm(self._weight_gradient, slopes.T, scaled_states, out_dtype=self.wide, out=self._weight_gradient)
+
+    def _record(self, losses: Tensor, scale: Tensor, states: Tensor, gradient: Tensor | None) -> None:
+        self._total += losses @ scale
+        if self.training and gradient is not None:
+            self._gradients.append((states, gradient.mul_(scale[:, None])))
+
+
+class _WithGradients(torch.autograd.Function):
+    """Joins a value to the graph, given its gradient in each input."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        context.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaled in place to spare a copy of the head's gradient, so a second backward pass must fail, and does.
+        gradients, context.gradients = context.gradients, None
+        return None, None, *(gradient.mul_(upstream) for gradient in gradients)

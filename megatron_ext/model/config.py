@@ -1,0 +1,40 @@
+"""The shape of a Llama."""
+
+from pydantic import Field
+
+from ..config.section import Positive, Section, Size
+
+
+class RopeScaling(Section):
+    """Llama 3.1's stretching of the slow frequencies."""
+
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Size
+
+
+class Shape(Section):
+    dim: Size
+    layers: Size
+    heads: Size
+    kv_heads: Size = Field(default_factory=lambda given: given.get("heads", 1))
+    ffn_dim: Size = Field(default_factory=lambda given: -(-8 * given.get("dim", 1) // (3 * 64)) * 64)
+    head_dim: Size | None = None  # by default dim / heads
+    tie_embeddings: bool = False
+    rope_theta: Positive = 500_000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: Positive = 1e-5
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.dim // self.heads
+
+    @property
+    def layer_products(self) -> int:
+        """Multiply-adds that one layer's matrices take for one token."""
+        return self.dim * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn_dim)
+
+
+class LlamaConfig(Shape):
+    vocab_size: Size

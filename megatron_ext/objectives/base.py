@@ -1,0 +1,144 @@
+"""What an objective declares, what it is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import field_validator
+from torch import Tensor, nn
+
+from ..config.section import Amount, Count, Section
+from ..model.attention import Geometry
+from ..model.batch import Batch
+from ..model.config import LlamaConfig
+from ..parallel.tensor import TensorGroup
+
+
+class ObjectiveConfig(Section):
+    weight: Amount = 1.0
+    schedule: list[tuple[Count, Amount]] = []  # [step, factor on the weight], joined by straight lines
+
+    @field_validator("schedule")
+    @classmethod
+    def _steps_rise(cls, points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+        if any(before[0] >= after[0] for before, after in pairwise(points)):
+            raise ValueError("its steps must rise, as in [[900, 1], [901, 0.3]]")
+        return points
+
+    def weight_at(self, step: int) -> float:
+        factor = self.schedule[0][1] if self.schedule else 1.0
+        for (start, before), (stop, after) in pairwise(self.schedule):
+            if step > start:
+                factor = after if step >= stop else before + (after - before) * (step - start) / (stop - start)
+        return self.weight * factor
+
+    def products(self, model: LlamaConfig) -> float:
+        """Roughly, multiply-adds for one token in a forward pass. The pipeline's split allows for them."""
+        return model.layer_products
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Counts over the training data, as fp64."""
+
+    token_counts: Tensor  # [V]
+    document_counts: Tensor  # [V], how many documents hold each token
+    documents: float
+    label_counts: Tensor  # [T + 1], how many documents (their parts in one row) have n labels
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an objective is built from."""
+
+    model: LlamaConfig
+    group: TensorGroup = field(default_factory=TensorGroup)
+    seed: int = 0
+    teacher_dim: int = 0
+    corpus: Corpus | None = None
+
+
+@dataclass(frozen=True)
+class States:
+    """One micro-batch at the end of the pipeline. Every tensor rank holds all of these, whole."""
+
+    trunk: Tensor  # [B, T, D], the residual stream before the last layer
+    final: Tensor  # [B, T, D], after the final norm: what the output head reads
+    geometry: Geometry  # for transformer layers of the objective's own
+    extras: dict[str, Tensor]
+
+    @property
+    def embedding(self) -> Tensor:
+        """[B, T, D], each token's input embedding."""
+        return self._extra("embedding")
+
+    @property
+    def teacher(self) -> Tensor:
+        """[B, T, teacher_dim]: at j, the reverse model's state having read from the document's end back to j."""
+        return self._extra("teacher")
+
+    def _extra(self, name: str) -> Tensor:
+        if name not in self.extras:
+            raise LookupError(f'an objective that uses states.{name} must declare reads = ("{name}",)')
+        return self.extras[name]
+
+
+class Term(NamedTuple):
+    """A sum with a count of its own. Terms that differ only in depth are averaged."""
+
+    name: str = ""
+    depth: int = 1
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """`states` [B, T, D] predict, through the output head, the label of position t + `distance`."""
+
+    states: Tensor
+    distance: int = 0
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """KL from the model's own distribution at t + `distance` to that of `states`. Only `states` get a gradient."""
+
+    states: Tensor
+    distance: int
+
+
+@dataclass(frozen=True)
+class BagOfWords:
+    """Binary cross-entropy of head(`states`) + `bias` against the set of `sizes` tokens from t + `distance` on."""
+
+    states: Tensor
+    bias: Tensor  # [V]
+    weights: Tensor  # [V]
+    distance: int
+    sizes: Tensor  # [B, T]
+    max_size: int
+
+
+# A loss at each position [B, T], or a request that the chunked vocabulary pass turns into one.
+Loss = Tensor | CrossEntropy | Divergence | BagOfWords
+
+
+class Objective(nn.Module, ABC):
+    name: ClassVar[str]  # its key under `objectives` in a recipe
+    Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    reads: ClassVar[tuple[Literal["embedding", "teacher"], ...]] = ()  # besides the trunk and the final state
+
+    def __init__(self, config: Any, context: Context) -> None:
+        super().__init__()
+        self.config = config
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> dict[Term, Tensor]:
+        """For each term, what each position [B, T] adds to its count. Usually a mask; 0 leaves the position out."""
+
+    @abstractmethod
+    def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
+        """The same terms' losses. Where a position is left out, any finite value will do."""
+
+    def term_weight(self, name: str) -> float:
+        return 1.0

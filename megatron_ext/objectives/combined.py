@@ -1,0 +1,125 @@
+"""NTP and a recipe's objectives as one loss, under the one averaging rule."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..kernels.vocabulary import Softmax, VocabularyPass
+from ..model.batch import Batch, ahead
+from ..model.initialize import seed_for
+from ..parallel.layers import Sharded
+from .base import BagOfWords, Context, CrossEntropy, Divergence, Loss, Objective, ObjectiveConfig, States, Term
+from .ntp import NextToken
+from .tally import Key, Tally
+
+Chosen = Mapping[str, tuple[type[Objective], ObjectiveConfig]]
+
+
+def with_ntp(chosen: Chosen) -> Chosen:
+    """NTP comes first, since the others compare themselves with its distributions."""
+    return {NextToken.name: (NextToken, NextToken.Config()), **dict(sorted(chosen.items()))}
+
+
+class Objectives(nn.Module):
+    def __init__(self, chosen: Chosen, context: Context) -> None:
+        super().__init__()
+        for name, (kind, config) in with_ntp(chosen).items():
+            # A plain torch layer in an objective then starts the same on every rank, whatever else is switched on.
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed_for(context.seed, name))
+                self.add_module(name, kind(config, context))
+
+    def members(self) -> dict[str, Objective]:
+        return cast(dict[str, Objective], dict(self.named_children()))
+
+    def counts(self, batch: Batch) -> dict[Key, Tensor]:
+        """Each term's count in these rows."""
+        return {
+            (name, term): counts.sum()
+            for name, objective in self.members().items()
+            for term, counts in objective.counts(batch).items()
+        }
+
+    def weights(self, keys: Iterable[Key], step: int) -> dict[Key, float]:
+        """Each term's factor in the loss."""
+        keys, members = list(keys), self.members()
+        depths = Counter((name, term.name) for name, term in keys)
+        return {
+            (name, term): members[name].config.weight_at(step)
+            * members[name].term_weight(term.name)
+            / depths[name, term.name]
+            for name, term in keys
+        }
+
+    def forward(self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], tally: Tally) -> Tensor:
+        """The sum over terms of scale x the term's sum in this micro-batch. The sums are also added to `tally`."""
+        resolver = _Resolver(VocabularyPass(head, find_top=tally.diagnose), batch)
+        total = states.final.new_zeros((), dtype=torch.float32)
+        for name, objective in self.members().items():
+            counts, losses = objective.counts(batch), objective(states, batch)
+            _check_terms(name, counts, losses, batch)
+            for term, loss in losses.items():
+                key, counted = (name, term), counts[term] > 0
+                if isinstance(loss, Tensor):
+                    term_sum = torch.where(counted, loss.float(), 0).sum()
+                    total = total + scales[key] * term_sum
+                else:
+                    by_position, agrees = resolver.resolve(loss, counted * scales[key])
+                    term_sum = torch.where(counted, by_position, 0).sum()
+                    if agrees is not None:
+                        tally.add_agreement(key, (agrees * counts[term]).sum())
+                tally.add(key, term_sum.detach())
+        tally.add_states(states.final, batch.labelled())
+        return total + resolver.vocabulary.total()
+
+
+class _Resolver:
+    """Turns the requests of one micro-batch into losses, NTP's first."""
+
+    def __init__(self, vocabulary: VocabularyPass, batch: Batch) -> None:
+        self.vocabulary, self.batch = vocabulary, batch
+        self.own: Softmax | None = None
+
+    def resolve(self, request: CrossEntropy | Divergence | BagOfWords, scale: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The loss at each position [B, T] and, when diagnosing, whether the top token is the model's own there."""
+        shape, tokens = scale.shape, self.batch.tokens
+        states, scale = request.states.flatten(0, 1), scale.flatten().to(self.vocabulary.wide)
+        if isinstance(request, BagOfWords):
+            following = F.pad(tokens.flatten(), (0, request.distance + request.max_size))[request.distance :]
+            windows = following.unfold(0, request.max_size, 1)
+            sizes = request.sizes.flatten()
+            losses = self.vocabulary.bag_of_words(
+                states, request.bias, request.weights, windows[: len(sizes)], sizes, scale
+            )
+            return losses.view(shape), None
+
+        there = ahead(torch.arange(tokens.numel(), device=tokens.device).view(shape), request.distance).flatten()
+        if isinstance(request, CrossEntropy):
+            labels = self.batch.labels.flatten()[there]
+            losses, softmax = self.vocabulary.cross_entropy(states, labels, scale, mean=self.own is None)
+        else:
+            assert self.own is not None
+            losses, softmax = self.vocabulary.divergence(states, self.own[there], scale)
+        agrees = None
+        if self.own is None:
+            self.own = softmax
+        elif softmax.top is not None and self.own.top is not None:
+            agrees = (softmax.top == self.own.top[there]).view(shape)
+        return losses.view(shape), agrees
+
+
+def _check_terms(name: str, counts: dict[Term, Tensor], losses: dict[Term, Loss], batch: Batch) -> None:
+    """Broadcasting would let a wrong shape through as a wrong loss."""
+    if counts.keys() != losses.keys():
+        raise ValueError(f"objective {name} counts the terms {list(counts)} but returns {list(losses)}")
+    for term, loss in losses.items():
+        shapes = (counts[term].shape, loss.shape if isinstance(loss, Tensor) else loss.states.shape[:-1])
+        if any(shape != batch.tokens.shape for shape in shapes):
+            raise ValueError(
+                f"objective {name} must give a count and a loss for each position, {tuple(batch.tokens.shape)}, "
+                f"but for {term} they are {tuple(shapes[0])} and {tuple(shapes[1])}"
+            )

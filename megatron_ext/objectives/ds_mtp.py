@@ -1,0 +1,46 @@
+"""DeepSeek-V3's MTP: a chain of layers, each told one more of the true tokens."""
+
+import torch
+from torch import Tensor, nn
+
+from ..model.attention import Geometry
+from ..model.batch import Batch, ahead
+from ..model.llama import Layer, rms_norm
+from ..parallel.layers import Linear
+from .base import Context, CrossEntropy, Loss, States, Term
+from .mtp import MultiToken
+
+
+class Link(nn.Module):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        model = context.model
+        self.state_norm = rms_norm(model)
+        self.embedding_norm = rms_norm(model)
+        self.merge = Linear(2 * model.dim, model.dim, context.group)
+        self.layer = Layer(model, context.group)
+        self.norm = rms_norm(model)
+
+    def forward(self, state: Tensor, embedding: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+        """All [B, T, D]: the next link's state, and what the output head reads."""
+        merged = self.merge(torch.cat([self.state_norm(state), self.embedding_norm(embedding)], dim=-1))
+        state = self.layer(merged, geometry)
+        return state, self.norm(state)
+
+
+class DeepSeekMtp(MultiToken):
+    name = "ds_mtp"
+    reads = ("embedding",)
+
+    def __init__(self, config: MultiToken.Config, context: Context) -> None:
+        super().__init__(config, context)
+        self.links = nn.ModuleList(Link(context) for _ in range(config.horizon))
+
+    def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
+        losses: dict[Term, Loss] = {}
+        state = states.final
+        for k, link in enumerate(self.links, 1):
+            # Near a document's end this reads the next one's tokens, but only at positions that no counted one sees.
+            state, output = link(state, ahead(states.embedding, k), states.geometry)
+            losses[Term(depth=k)] = CrossEntropy(output, k)
+        return losses

@@ -1,0 +1,35 @@
+"""MTP (Gloeckle et al. 2024): head k on the trunk predicts x[t + 1 + k]."""
+
+from torch import Tensor, nn
+
+from ..config.section import Size
+from ..model.batch import Batch
+from ..model.config import LlamaConfig
+from .base import Context, CrossEntropy, Loss, Objective, ObjectiveConfig, States, Term
+from .head import Head
+
+
+class MultiToken(Objective):
+    """What the multi-token baselines share: one cross-entropy at each depth."""
+
+    class Config(ObjectiveConfig):
+        horizon: Size = 1
+
+        def products(self, model: LlamaConfig) -> float:
+            return self.horizon * (model.layer_products + model.vocab_size * model.dim)
+
+    config: Config
+
+    def counts(self, batch: Batch) -> dict[Term, Tensor]:
+        return {Term(depth=k): batch.labelled(k) for k in range(1, self.config.horizon + 1)}
+
+
+class Mtp(MultiToken):
+    name = "mtp"
+
+    def __init__(self, config: MultiToken.Config, context: Context) -> None:
+        super().__init__(config, context)
+        self.heads = nn.ModuleList(Head(context) for _ in range(config.horizon))
+
+    def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
+        return {Term(depth=k): CrossEntropy(head(states), k) for k, head in enumerate(self.heads, 1)}

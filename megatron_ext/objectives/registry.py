@@ -1,0 +1,78 @@
+"""Finds objectives by name: ours, those of installed packages, and those in files that a recipe names."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from ..model.initialize import seed_for
+from .base import Objective
+from .ds_mtp import DeepSeekMtp
+from .fsp_bow import FspBagOfWords
+from .fsp_revlm import FspRevLM
+from .jtp import Jtp
+from .mtp import Mtp
+from .mtp_skip import MtpSkip
+from .nextlat import NextLat
+from .ntp import NextToken
+
+ENTRY_POINTS = "foresight.objectives"
+BUILT_IN = (NextLat, FspRevLM, FspBagOfWords, Mtp, DeepSeekMtp, Jtp, MtpSkip)
+
+
+class RegistryError(Exception):
+    pass
+
+
+class Registry:
+    def __init__(self, files: Sequence[Path] = ()) -> None:
+        # Entry points load on demand, so that a broken package harms only the recipes that name its objective.
+        offered: list[type[Objective] | EntryPoint] = [*BUILT_IN, *entry_points(group=ENTRY_POINTS)]
+        offered += [objective for file in files for objective in _defined_in(file)]
+        self._offers: dict[str, list[type[Objective] | EntryPoint]] = {}
+        for offer in offered:
+            if offer.name == NextToken.name or not offer.name.isidentifier():
+                raise RegistryError(f"{offer.name!r} cannot name an objective; use another Python identifier")
+            self._offers.setdefault(offer.name, []).append(offer)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._offers)
+
+    def __getitem__(self, name: str) -> type[Objective]:
+        found = {offer.load() if isinstance(offer, EntryPoint) else offer for offer in self._offers[name]}
+        if len(found) > 1:
+            modules = " and ".join(sorted(str(sys.modules[each.__module__].__file__) for each in found))
+            raise RegistryError(f"{modules} each define an objective named {name}; rename one")
+        objective = found.pop()
+        if not (isinstance(objective, type) and issubclass(objective, Objective)):
+            raise RegistryError(f"the entry point {name} is not a subclass of Objective")
+        if missing := sorted(objective.__abstractmethods__):
+            raise RegistryError(f"the objective {name} must define {' and '.join(missing)}")
+        if not isinstance(objective.reads, tuple | list | set) or not set(objective.reads) <= {"embedding", "teacher"}:
+            raise RegistryError(
+                f'the objective {name} has reads = {objective.reads!r}; use a tuple of "embedding" and "teacher"'
+            )
+        return objective
+
+
+def _defined_in(file: Path) -> list[type[Objective]]:
+    name = f"foresight_plugin_{seed_for(str(file.resolve())):x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        if not file.is_file() or spec is None or spec.loader is None:
+            raise RegistryError(f"{file} is not a Python file; name a file that defines an objective")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    defined = [
+        value for value in vars(sys.modules[name]).values() if isinstance(value, type) and value.__module__ == name
+    ]
+    objectives = [each for each in defined if issubclass(each, Objective) and "name" in vars(each)]
+    if not objectives:
+        raise RegistryError(f"{file} defines no subclass of Objective with a `name`")
+    return objectives

@@ -1,0 +1,87 @@
+"""Matrices split over tensor ranks. None has a bias, and `model.initialize` fills them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .tensor import TensorGroup
+
+
+class Sharded(nn.Module):
+    """This rank's `span` of a matrix's rows (axis 0) or columns (axis 1)."""
+
+    def __init__(self, rows: int, columns: int, axis: int, group: TensorGroup) -> None:
+        super().__init__()
+        self.group, self.axis = group, axis
+        self.full_shape = (rows, columns)
+        self.span = group.span(self.full_shape[axis])
+        self.weight = nn.Parameter(torch.empty((len(self.span), columns) if axis == 0 else (rows, len(self.span))))
+
+
+class ColumnLinear(Sharded):
+    """Whole input -> this rank's share of the output."""
+
+    def __init__(self, inputs: int, outputs: int, group: TensorGroup) -> None:
+        super().__init__(outputs, inputs, 0, group)
+
+    def forward(self, whole: Tensor) -> Tensor:
+        return self.local(self.group.enter(whole))
+
+    def local(self, entered: Tensor) -> Tensor:
+        """For layers that share one `group.enter`, and so one reduction in the backward pass."""
+        return F.linear(entered, self.weight)
+
+
+class RowLinear(Sharded):
+    """This rank's share of the input -> whole output."""
+
+    def __init__(self, inputs: int, outputs: int, group: TensorGroup) -> None:
+        super().__init__(outputs, inputs, 1, group)
+
+    def forward(self, share: Tensor) -> Tensor:
+        return self.group.leave(F.linear(share, self.weight))
+
+
+class Linear(RowLinear):
+    """Whole input -> whole output."""
+
+    def forward(self, whole: Tensor) -> Tensor:
+        return super().forward(self.group.enter(whole)[..., self.span.start : self.span.stop])
+
+
+class Embedding(Sharded):
+    """A table split by token. The output head is one too."""
+
+    def __init__(self, vocab_size: int, dim: int, group: TensorGroup) -> None:
+        super().__init__(vocab_size, dim, 0, group)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[...] -> [..., D]."""
+        if self.group.size == 1:
+            return F.embedding(tokens, self.weight)
+        ours = (tokens >= self.span.start) & (tokens < self.span.stop)
+        return self.group.leave(F.embedding((tokens - self.span.start) * ours, self.weight) * ours[..., None])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a rank's parameter lies in the logical one."""
+
+    name: str
+    parameter: nn.Parameter
+    full_shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    sharded: bool
+
+
+def placements(root: nn.Module, prefix: str = "") -> Iterator[Placement]:
+    owners = {id(module.weight): module for module in root.modules() if isinstance(module, Sharded)}
+    for name, parameter in root.named_parameters(prefix):
+        if (owner := owners.get(id(parameter))) is None:
+            yield Placement(name, parameter, tuple(parameter.shape), (0,) * parameter.ndim, sharded=False)
+        else:
+            offset = (owner.span.start, 0) if owner.axis == 0 else (0, owner.span.start)
+            yield Placement(name, parameter, owner.full_shape, offset, sharded=True)

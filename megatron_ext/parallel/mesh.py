@@ -1,0 +1,72 @@
+"""This rank's place among data x pipeline x tensor ranks, in that order, so that a replica's ranks are neighbours."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .tensor import TensorGroup
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    replica: int
+    replicas: int
+    stage: int
+    stages: int
+    tensor: TensorGroup
+    data_group: dist.ProcessGroup  # the same shard in every replica
+    replica_group: dist.ProcessGroup  # all ranks of this replica
+    ends_group: dist.ProcessGroup | None  # this shard's first and last stage, where they differ and we are one
+
+    @classmethod
+    def create(cls, dp: int, pp: int, tp: int, device: torch.device) -> "Mesh":
+        """Every rank must call this."""
+        grid = torch.arange(dp * pp * tp).view(dp, pp, tp)
+        replica, stage, shard = (grid == dist.get_rank()).nonzero()[0].tolist()
+        return cls(
+            device,
+            replica,
+            dp,
+            stage,
+            pp,
+            TensorGroup(shard, tp, _our_group(grid.view(-1, tp))),
+            data_group=_our_group(grid.view(dp, -1).T),
+            replica_group=_our_group(grid.view(dp, -1)),
+            ends_group=_our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 else None,
+        )
+
+    @property
+    def first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    @property
+    def leads_replica(self) -> bool:
+        return self.first and self.tensor.rank == 0
+
+    def from_last_stage(self, value: Value | None) -> Value:
+        """Give every rank of the replica the last stage's value."""
+        box: list[Any] = [value]
+        if self.stages > 1:
+            dist.broadcast_object_list(box, group=self.replica_group, group_src=self.stages * self.tensor.size - 1)
+        return box[0]
+
+
+def on_rank_zero(work: Callable[[], Value]) -> Value:
+    """Do something once, and give every rank the result."""
+    box: list[Any] = [work() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def _our_group(groups: torch.Tensor) -> Any:
+    return dist.new_subgroups_by_enumeration(groups.tolist())[0]
