@@ -1,0 +1,101 @@
+"""A checkpoint -> a folder that transformers loads as a plain Llama, with the auxiliary heads beside it."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from data_pipeline.atomic import new_folder
+from data_pipeline.errors import InputError
+from data_pipeline.tokenizer import FILES, Tokenizer
+
+from .boxes import TensorFiles
+from .hugging_face import WEIGHTS, WEIGHTS_INDEX, to_hugging_face
+from .store import WEIGHT, Checkpoint
+
+HEADS = "heads.safetensors"
+ABOUT = "foresight.json"
+FILE_BYTES = 5 * 10**9  # also the most that an export holds in memory
+
+
+def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_bytes: int = FILE_BYTES) -> None:
+    run, tensors = checkpoint.record.run, checkpoint.tensors()
+    dtype = dtype or run.export_dtype
+    tokenizer = _tokenizer_of(checkpoint)
+    names = [key.removeprefix(WEIGHT) for key in tensors.tensors if key.startswith(WEIGHT)]
+    heads = [name for name in names if name.startswith("objectives.")]
+    special = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
+    config = to_hugging_face(run.model) | special | {"max_position_embeddings": run.seq_len, "torch_dtype": dtype}
+    about = {
+        "checkpoint": checkpoint.id,
+        "step": checkpoint.record.step,
+        "reverse": run.reverse,
+        "objectives": run.objectives,
+    }
+
+    with new_folder(out) as draft:
+        _write_backbone(
+            tensors, [name for name in names if name not in heads], draft, getattr(torch, dtype), file_bytes
+        )
+        if heads:
+            _write_tensors(tensors, heads, draft / HEADS, torch.float32)
+        tokenizer.save(draft)
+        for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
+            _write_json(draft / name, content)
+
+
+def export_run(run_dir: Path) -> Checkpoint:
+    """Make the run's `hf` folder hold its latest checkpoint. An older export goes only once the new one is whole."""
+    checkpoint, out = Checkpoint.latest(run_dir), run_dir / "hf"
+    if (out / ABOUT).is_file() and json.loads((out / ABOUT).read_bytes())["checkpoint"] == checkpoint.id:
+        return checkpoint
+    new, old = out.with_name(f".{out.name}.new"), out.with_name(f".{out.name}.old")
+    for leftover in (new, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    export(checkpoint, new)
+    if out.exists():
+        out.rename(old)
+    new.rename(out)
+    shutil.rmtree(old, ignore_errors=True)
+    return checkpoint
+
+
+def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    folder = checkpoint.folder.resolve().parent.parent / "tokenizer"
+    if not all((folder / name).is_file() for name in FILES):
+        raise InputError(f"{folder} is missing; export a checkpoint from inside its run directory")
+    tokenizer = Tokenizer.from_saved(folder)
+    if tokenizer.fingerprint != checkpoint.record.run.tokenizer:
+        raise InputError(f"{folder} is not the tokenizer that {checkpoint.folder} was trained with")
+    return tokenizer
+
+
+def _write_backbone(tensors: TensorFiles, names: list[str], folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
+    groups: list[list[str]] = []
+    room = total = 0
+    for name in names:
+        size = math.prod(tensors.tensors[WEIGHT + name].shape) * dtype.itemsize
+        if size > room:
+            groups.append([])
+            room = file_bytes
+        groups[-1].append(name)
+        room, total = room - size, total + size
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        file = WEIGHTS if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        _write_tensors(tensors, group, folder / file, dtype)
+        weight_map |= dict.fromkeys(group, file)
+    # Even for one file: a loader that finds no index may take every safetensors file, the heads too.
+    _write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_tensors(tensors: TensorFiles, names: list[str], path: Path, dtype: torch.dtype) -> None:
+    save_file({name: tensors.read(WEIGHT + name, dtype) for name in names}, path, metadata={"format": "pt"})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2))

@@ -1,0 +1,127 @@
+"""A checkpoint folder: what it says about itself, and how it is found and read. docs/formats.md has the format."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel
+from torch import nn
+
+from data_pipeline.errors import InputError
+
+from ..model.config import LlamaConfig
+from ..parallel.layers import placements
+from .boxes import Stored, TensorFiles
+
+FORMAT = 1
+RECORD = "checkpoint.json"
+INDEX = "tensors.json"
+WEIGHT = "weight/"
+
+
+class Description(BaseModel):
+    """The run that a checkpoint belongs to."""
+
+    model: LlamaConfig
+    seq_len: int
+    tokenizer: str  # its fingerprint
+    reverse: bool
+    last_step: int  # as planned when this was written
+    export_dtype: str
+    objectives: dict[str, dict[str, Any]]
+    teacher: str | None  # its checkpoint's id
+    experiment: dict[str, Any]  # everything that a resumed run must not change
+
+
+class FileInfo(BaseModel):
+    bytes: int
+    xxh64: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileInfo":
+        digest = xxhash.xxh64()
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                digest.update(block)
+        return cls(bytes=path.stat().st_size, xxh64=digest.hexdigest())
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    step: int
+    updates: int  # Adam's count, which leaves out skipped steps
+    run: Description
+    files: dict[str, FileInfo]
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def checkpoint_folders(run_dir: Path) -> list[Path]:
+    """Oldest first. A folder gets this name only when it is complete."""
+    return sorted((run_dir / "checkpoints").glob("step-" + "[0-9]" * 8))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    record: Record
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        try:
+            fields = json.loads((folder / RECORD).read_bytes())
+            if fields["format"] > FORMAT:
+                raise InputError(f"checkpoint {folder} has format {fields['format']}, which needs a newer Foresight")
+            checkpoint = cls(folder, Record.model_validate(fields))
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise DamagedError(f"checkpoint {folder} is damaged: {RECORD} cannot be read") from None
+        for name, info in checkpoint.record.files.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size != info.bytes:
+                raise DamagedError(f"checkpoint {folder} is damaged: {name} is missing or cut short")
+        return checkpoint
+
+    @classmethod
+    def latest(cls, path: Path) -> "Checkpoint":
+        """`path` is a run, or one of its checkpoints."""
+        if (path / RECORD).exists():
+            return cls.open(path)
+        if not (folders := checkpoint_folders(path)):
+            raise InputError(f"{path} is neither a checkpoint nor a run that has one")
+        return cls.open(folders[-1])
+
+    @property
+    def id(self) -> str:
+        return xxhash.xxh64_hexdigest("".join(info.xxh64 for info in self.record.files.values()).encode())
+
+    @property
+    def finished(self) -> bool:
+        return self.record.step == self.record.run.last_step
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Check the contents of this rank's share of the files."""
+        for name, info in list(self.record.files.items())[rank::ranks]:
+            if FileInfo.of(self.folder / name) != info:
+                raise DamagedError(f"checkpoint {self.folder} is damaged: {name} does not match its checksum")
+
+    def tensors(self) -> TensorFiles:
+        return TensorFiles(self.folder, self._index)
+
+    @cached_property
+    def _index(self) -> dict[str, Stored]:
+        return {name: Stored(**fields) for name, fields in json.loads((self.folder / INDEX).read_bytes()).items()}
+
+
+class DamagedError(InputError):
+    pass
+
+
+def load_weights(module: nn.Module, files: TensorFiles, prefix: str) -> None:
+    """Fill each of the module's shards from the tensor named `prefix`, a dot, and the parameter's name."""
+    for place in placements(module, prefix):
+        files.require(place.name, place.full_shape)
+        files.read_into(place.name, place.offset, place.parameter)

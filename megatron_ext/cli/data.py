@@ -1,0 +1,51 @@
+"""`foresight data tokenizer` and `foresight data prepare`."""
+
+from argparse import Namespace
+
+from data_pipeline.errors import InputError
+from data_pipeline.formats import ReadOptions
+from data_pipeline.prepare import Preparation
+from data_pipeline.sentencepiece_model import train_tokenizer
+from data_pipeline.sources import find_units
+
+
+def tokenizer(arguments: Namespace) -> None:
+    units = find_units(arguments.sources, _options(arguments), exclude=arguments.out)
+    trained = train_tokenizer(units, arguments.vocab_size, arguments.out)
+    print(f"Wrote a tokenizer of {trained.vocab_size:,} tokens to {arguments.out}")
+
+
+def prepare(arguments: Namespace) -> None:
+    rank, ranks = arguments.rank, arguments.ranks
+    if not arguments.merge and (rank, ranks) != (None, None) and rank not in range(ranks or 0):
+        raise InputError("--rank goes with --ranks N, and runs from 0 to N - 1")
+    if not 0 < arguments.shard_mb <= 1024:
+        raise InputError("--shard-mb must be above 0 and at most 1024")
+    preparation = Preparation(
+        arguments.sources,
+        arguments.tokenizer,
+        arguments.seq_len,
+        arguments.out,
+        arguments.val_fraction,
+        _options(arguments),
+        arguments.workers,
+        round(arguments.shard_mb * 2**20),
+    )
+    if ranks and not arguments.merge:
+        preparation.tokenize(rank, ranks)
+        print(f"Rank {rank} of {ranks} is done. When all are, run the command once more with --merge.")
+        return
+    manifest = preparation.merge() if arguments.merge else preparation.run()
+    for split, counts in manifest.splits.items():
+        print(f"{split}: {counts.documents:,} documents, {counts.tokens:,} tokens, {counts.rows:,} rows")
+    if arguments.val_fraction and not manifest.splits["val"].rows:
+        print("No document fell to validation; for some, raise --val-fraction, or split files with --separator.")
+    print(f"Wrote the dataset to {arguments.out}")
+
+
+def _options(arguments: Namespace) -> ReadOptions:
+    separator = arguments.separator
+    if separator == "":
+        raise InputError(r"--separator is empty; for blank lines, use '\n\n'")
+    separator = separator and separator.replace(r"\n", "\n").replace(r"\t", "\t")
+    return ReadOptions(arguments.text_column, separator, arguments.format, arguments.config, arguments.split)

@@ -1,0 +1,76 @@
+"""`foresight data show`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.loader import Loader
+
+from ..config.recipe import Data
+
+
+def show(arguments: Namespace) -> None:
+    recipe = Path(arguments.location) / "recipe.yaml"
+    if recipe.is_file() != bool(arguments.step) or (arguments.step and arguments.documents):
+        raise InputError("give a run with --step N, or a dataset with or without --documents")
+    if arguments.step:
+        _show_batch(recipe, arguments.step)
+        return
+    dataset = Dataset.open(arguments.location, Data().cache)
+    if arguments.documents:
+        for text in dataset.documents(arguments.split):
+            print(json.dumps({"text": text}))
+    else:
+        _show_statistics(dataset)
+
+
+def _show_statistics(dataset: Dataset) -> None:
+    dataset.check()
+    manifest, tokenizer = dataset.manifest, dataset.manifest.tokenizer
+    print(f"dataset    {dataset.location} (format {manifest.format}, id {manifest.id})")
+    print(f"tokenizer  {tokenizer.name} ({tokenizer.vocab_size:,} tokens, fingerprint {tokenizer.fingerprint})")
+    print(f"document   {manifest.document}, with BOS {tokenizer.bos} and EOS {tokenizer.eos}")
+    print(f"row        {manifest.seq_len:,} tokens; {manifest.rows_per_shard:,} rows a shard")
+    for split, counts in manifest.splits.items():
+        print(
+            f"{split:10} {counts.documents:,} documents, {counts.tokens:,} tokens "
+            f"({counts.tokens / max(1, counts.documents):,.1f} a document), {counts.rows:,} rows, "
+            f"{counts.rows * manifest.seq_len - counts.tokens:,} of padding"
+        )
+    occurrences, decode = dataset.frequencies().tokens, dataset.tokenizer().decode
+    commonest = [
+        f"{decode([int(token)])!r} {occurrences[token] / occurrences.sum():.1%}"
+        for token in occurrences.argsort()[:-9:-1]
+    ]
+    print(f"in use     {(occurrences > 0).sum():,} tokens, most often {', '.join(commonest)}")
+
+
+def _show_batch(recipe_file: Path, step: int) -> None:
+    import torch
+
+    from ..config.loading import read_resolved
+    from ..model.batch import Batch
+    from ..training.run import count_steps, open_mixture
+
+    recipe = read_resolved(recipe_file)
+    mixture = open_mixture(recipe)
+    if step > (last_step := count_steps(recipe, mixture)):
+        raise InputError(f"--step: the run ends at step {last_step}")
+    order, decode = mixture.order(recipe.train.global_batch, recipe.seed), mixture.sources[0].dataset.tokenizer().decode
+    loader = Loader(mixture, order, range(order.slots), step)
+    batch = Batch.unpack(torch.from_numpy(loader.train(step).ints))
+    texts = [row.tolist() for row in batch.tokens]
+    batch = batch.flipped() if recipe.data.reverse else batch
+    for slot in range(order.slots):
+        number, index = order.pick(step, slot)
+        source = mixture.sources[number]
+        line = {
+            "step": step,
+            "slot": slot,
+            "source": source.name,
+            "row": source.train[index],
+            "text": decode(texts[slot]),
+        }
+        print(json.dumps(line | {key: getattr(batch, key)[slot].tolist() for key in ("tokens", "positions", "labels")}))

@@ -1,0 +1,51 @@
+"""What no single key shows: combinations that cannot run."""
+
+from data_pipeline.errors import InputError
+
+from ..model.config import Shape
+from .layers import LENGTHS
+from .recipe import Recipe
+
+
+def check_recipe(recipe: Recipe) -> None:
+    model, train, layout, data = recipe.model, recipe.train, recipe.parallel, recipe.data
+    _check_shape(model)
+    check_tensor_split(model, layout.tp)
+    if layout.pp > model.layers:
+        raise InputError(f"parallel.pp: {layout.pp} stages are more than model.layers; use {model.layers} or fewer")
+    if train.global_batch % (multiple := layout.replicas * train.micro_batch):
+        raise InputError(
+            f"train.global_batch: {train.global_batch} is not a multiple of parallel.dp x train.micro_batch "
+            f"({layout.replicas} x {train.micro_batch}); use {-(-train.global_batch // multiple) * multiple}, "
+            "or change one of those"
+        )
+    if sum(getattr(train, key) is not None for key in LENGTHS) != 1:
+        raise InputError("train.steps: set exactly one of train.steps, train.epochs and train.tokens")
+    if data.path and data.mixture:
+        raise InputError("data.mixture: it replaces data.path; set only one of them")
+    if not (data.path or data.mixture or data.prepare):
+        raise InputError("data.path: it is missing; set it to a folder from `foresight data prepare`")
+    if model.frozen and not model.init_from:
+        raise InputError("model.frozen: a random backbone is no use frozen; set model.init_from")
+    if model.frozen and not recipe.objectives:
+        raise InputError("model.frozen: nothing is left to train; name an objective")
+    if model.frozen and layout.pp > 1:
+        raise InputError("parallel.pp: with model.frozen, earlier stages would have nothing to train; use 1")
+
+
+def check_tensor_split(shape: Shape, tp: int, whose: str = "model") -> None:
+    for key in ("heads", "kv_heads"):
+        if (heads := getattr(shape, key)) % tp:
+            fits = ", ".join(str(n) for n in range(1, shape.kv_heads + 1) if shape.kv_heads % n == 0)
+            raise InputError(f"parallel.tp: {tp} does not divide {whose}.{key} ({heads}); use one of {fits}")
+
+
+def _check_shape(shape: Shape) -> None:
+    if shape.head_dim is None and shape.dim % shape.heads:
+        raise InputError(f"model.dim: {shape.dim} is not a multiple of model.heads ({shape.heads}); change one")
+    if shape.head_size % 2:
+        raise InputError(f"model.dim: RoPE needs an even head size, not {shape.head_size}; change it or model.heads")
+    if shape.heads % shape.kv_heads:
+        raise InputError(f"model.kv_heads: {shape.kv_heads} does not divide model.heads ({shape.heads}); change one")
+    if (scaling := shape.rope_scaling) and scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise InputError("model.rope_scaling.high_freq_factor: it must exceed low_freq_factor; raise it")

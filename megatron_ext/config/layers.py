@@ -1,0 +1,110 @@
+"""Recipe files and overrides -> one tree of keys, later layers over earlier ones."""
+
+import re
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from data_pipeline.errors import InputError
+
+from ..model.config import Shape
+from .section import suggest
+
+Tree = dict[str, Any]
+LENGTHS = ("steps", "epochs", "tokens")
+# In these sections, a layer that sets one of the keys drops the others from the layers below.
+ALTERNATIVES = {"train": LENGTHS, "data": ("path", "mixture", "prepare")}
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves values as text for the schema to type: YAML's own guesses make `3e-4` a string and `no` a boolean."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key.value, str) or key.value in seen:
+                problem = f"{key.value} is given twice" if isinstance(key.value, str) else "a key must be a name"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(null|Null|NULL|~)$"), list("nN~"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def shipped() -> dict[str, Path]:
+    files = (Path(str(file)) for file in resources.files("megatron_ext.recipes").iterdir())
+    return {file.stem: file for file in sorted(files) if file.suffix == ".yaml"}
+
+
+def find(name: str, beside: Path = Path()) -> Path:
+    if name in shipped():
+        return shipped()[name]
+    if (path := beside / Path(name).expanduser()).is_file():
+        return path
+    raise InputError(f"recipe {name} is neither a file nor a shipped recipe; {suggest(name, list(shipped()))}")
+
+
+def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> Iterator[Tree]:
+    if path.resolve() in extended_by:
+        raise InputError(f"extends: {path} ends up extending itself; remove the loop")
+    tree = _parse(path.read_bytes(), str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: a recipe holds keys and values, such as `extends: tiny`")
+    if (parent := tree.pop("extends", None)) is not None:
+        if not isinstance(parent, str):
+            raise InputError(f"extends: in {path} it must name one recipe")
+        yield from file_layers(find(parent, path.parent), (*extended_by, path.resolve()))
+    if isinstance(plugins := tree.get("plugins"), str | list):
+        tree["plugins"] = [str(path.parent / Path(str(file)).expanduser()) for file in _listed(plugins)]
+    yield tree
+
+
+def override_layer(overrides: list[str]) -> Tree:
+    tree: Tree = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"{override}: an override looks like train.steps=100")
+        value: Any = _parse(text, key) if text.startswith(("[", "{")) or text == "null" else text
+        if key == "plugins":
+            value = _listed(value)
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        tree = merge(tree, value, drop_alternatives=False)
+    return tree
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def merge(below: Tree, above: Tree, section: str = "", drop_alternatives: bool = True) -> Tree:
+    merged = dict(below)
+    if drop_alternatives:
+        given = {key for key, value in above.items() if value}
+        if given & set(alternatives := ALTERNATIVES.get(section, ())):
+            merged = {key: value for key, value in merged.items() if key in above or key not in alternatives}
+        if section == "model" and "init_from" in given:  # the imported model brings its own shape
+            merged = {key: value for key, value in merged.items() if key not in Shape.model_fields}
+    for key, value in above.items():
+        if isinstance(merged.get(key), dict) and (isinstance(value, dict) or value == ""):
+            value = merge(merged[key], value or {}, key, drop_alternatives)
+        merged[key] = value
+    return merged

@@ -1,0 +1,128 @@
+"""Every key of a recipe. docs/recipes.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ByteSize, Field
+
+from data_pipeline.storage import Cache, is_remote
+
+from ..model.config import Shape
+from .section import Amount, Count, Fraction, Positive, Section, Size
+
+# A resolved recipe must mean the same from any working directory.
+Location = Annotated[
+    str, AfterValidator(lambda path: path if is_remote(path) else str(Path(path).expanduser().resolve()))
+]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Model(Shape):
+    init_std: Positive = 0.02
+    init_from: str | None = None
+    frozen: bool = False
+
+
+class Prepare(Section):
+    sources: Annotated[list[str], Field(min_length=1)]
+    seq_len: Annotated[Size, Field(ge=2)]
+    tokenizer: str | None = None
+    vocab_size: Size = 32_000
+    val_fraction: BelowOne = 0.01
+
+
+class MixtureSource(Section):
+    path: Location
+    weight: Positive = 1.0
+
+
+class Data(Section):
+    path: Location | None = None
+    mixture: dict[str, MixtureSource] = {}
+    prepare: Prepare | None = None
+    unique_tokens: Size | None = None
+    subset_seed: Count = 0
+    reverse: bool = False
+    cache_dir: str = "~/.cache/foresight"
+    cache_limit: ByteSize = ByteSize(50 * 10**9)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(Path(self.cache_dir).expanduser(), self.cache_limit)
+
+
+class Parallel(Section):
+    dp: Size | None = None
+    tp: Size = 1
+    pp: Size = 1
+    schedule: Literal["1f1b"] = "1f1b"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+    @property
+    def replicas(self) -> int:
+        return self.dp or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.tp * self.pp
+
+
+class Train(Section):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    tokens: Size | None = None
+    global_batch: Size
+    micro_batch: Size = 1
+    precision: Literal["bf16", "fp32"] = "bf16"
+    clip: Amount | None = 1.0
+    max_skipped: Count = 10
+
+
+class Optimizer(Section):
+    lr: Amount = 3e-4
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: Amount = 0.1
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    warmup_steps: Count = 0
+    decay_fraction: Fraction = 0.1
+    final_ratio: Fraction = 0.1
+
+
+class Validation(Section):
+    every: Count = 1000
+    rows: Count = 512
+
+
+class Checkpointing(Section):
+    every: Count = 1000
+    keep: Size = 2
+
+
+class Teacher(Section):
+    path: Location | None = None
+    layer: Size | None = None
+    states: Literal["online", "stored"] = "online"
+    states_path: Location | None = None
+    # Stage 1's recipe is the student's with these changes.
+    seed: Count | None = None
+    model: dict[str, Any] = {}
+    data: dict[str, Any] = {}
+    train: dict[str, Any] = {}
+    optimizer: dict[str, Any] = {}
+    parallel: dict[str, Any] = {}
+
+
+class Recipe(Section):
+    run_dir: Location
+    seed: Count = 0
+    model: Model
+    data: Data
+    train: Train
+    optimizer: Optimizer = Optimizer()
+    parallel: Parallel = Parallel()
+    validation: Validation = Validation()
+    checkpoint: Checkpointing = Checkpointing()
+    plugins: list[Location] = []
+    objectives: dict[str, dict[str, Any]] = {}  # each checked by its objective's own Config
+    teacher: Teacher = Teacher()

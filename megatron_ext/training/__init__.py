@@ -1,0 +1,1 @@
+"""The two-stage job, from checking a recipe to the last step."""

@@ -1,0 +1,53 @@
+"""What the user sees while a run goes on: a bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+LINE_SECONDS = 10
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stdout)
+    sys.stdout.flush()
+
+
+class Progress:
+    def __init__(self, label: str, first_step: int, last_step: int) -> None:
+        self.label, self.first_step, self.last_step = label, first_step, last_step
+        self.started = self.said_at = time.monotonic()
+        self.bar = None
+        if sys.stdout.isatty():
+            layout = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {remaining} left{postfix}"
+            self.bar = tqdm(
+                desc=label,
+                initial=first_step - 1,
+                total=last_step,
+                file=sys.stdout,
+                bar_format=layout,
+                dynamic_ncols=True,
+            )
+
+    def update(self, step: int, metrics: Mapping[str, float]) -> None:
+        figures = f"{metrics['tokens_per_second']:,.0f} tok/s  {_losses(metrics, '')}"
+        now = time.monotonic()
+        if self.bar is not None:
+            self.bar.set_postfix_str(figures, refresh=False)
+            self.bar.update()
+        elif step in (self.first_step, self.last_step) or now > self.said_at + LINE_SECONDS:
+            left = (now - self.started) / (step - self.first_step + 1) * (self.last_step - step)
+            say(f"{self.label} {step}/{self.last_step}  {tqdm.format_interval(left)} left  {figures}")
+            self.said_at = now
+        if "val/loss" in metrics:
+            say(f"{self.label} {step}/{self.last_step}  validation  {_losses(metrics, 'val/')}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def _losses(metrics: Mapping[str, float], prefix: str) -> str:
+    terms = [key.removeprefix("loss/") for key in metrics if key.startswith("loss/")]
+    return "  ".join(f"{term} {metrics[f'{prefix}loss/{term}']:.3f}" for term in terms)

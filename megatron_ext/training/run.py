@@ -1,0 +1,131 @@
+"""One training run, fully resolved: a recipe together with the data that it was checked against."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.mixture import Mixture
+from data_pipeline.order import Order
+
+from ..checkpoint.store import Checkpoint, Description
+from ..config.recipe import Recipe
+from ..model.config import LlamaConfig, Shape
+from .imported import Imported, check_import
+
+# A resumed run may change these.
+FREE_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("run_dir", "plugins", "parallel", "validation", "checkpoint"), True),
+    "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped"},
+    "data": {"path", "mixture", "prepare", "cache_dir", "cache_limit"},
+    "teacher": {"path", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    mixture: Mixture
+    model: LlamaConfig
+    last_step: int
+    imported: Imported | None
+
+    @classmethod
+    def plan(cls, recipe: Recipe) -> "Run":
+        mixture = open_mixture(recipe)
+        for source in mixture.sources:
+            source.dataset.check()
+        dataset = mixture.sources[0].dataset
+        imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
+        vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
+        model = LlamaConfig(**recipe.model.model_dump(include=set(Shape.model_fields)), vocab_size=vocab_size)
+        return cls(recipe, mixture, model, count_steps(recipe, mixture), imported)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.recipe.run_dir)
+
+    @property
+    def tokenizer(self) -> str:
+        return self.mixture.sources[0].dataset.manifest.tokenizer.fingerprint
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.recipe.train.precision == "bf16" else torch.float32
+
+    @property
+    def step_tokens(self) -> int:
+        return self.recipe.train.global_batch * self.mixture.seq_len
+
+    def order(self) -> Order:
+        return self.mixture.order(self.recipe.train.global_batch, self.recipe.seed)
+
+    def experiment(self) -> dict[str, Any]:
+        """By dotted key, everything that decides the result but the run's length."""
+        tree = self.recipe.model_dump(mode="json", exclude=FREE_KEYS)
+        tree["train"]["clip"] = self.recipe.train.clip or None
+        contents = [[source.dataset.manifest.id, round(source.share, 12)] for source in self.mixture.sources]
+        return {"objectives": sorted(self.recipe.objectives), "data.path": contents, **_flatten(tree)}
+
+    def description(self, teacher: Checkpoint | None) -> Description:
+        dtype = str(self.dtype).removeprefix("torch.")
+        untouched = self.imported and (self.recipe.model.frozen or not self.last_step)
+        return Description(
+            model=self.model,
+            seq_len=max(self.mixture.seq_len, self.imported.context if self.imported else 0),
+            tokenizer=self.tokenizer,
+            reverse=self.recipe.data.reverse,
+            last_step=self.last_step,
+            export_dtype=self.imported.dtype if self.imported and untouched else dtype,
+            objectives=self.recipe.objectives,
+            teacher=teacher.id if teacher else None,
+            experiment=self.experiment(),
+        )
+
+    def check_resumes(self, checkpoint: Checkpoint) -> None:
+        before, now = checkpoint.record.run.experiment, self.experiment()
+        changed = [key for key in now if key in before and before[key] != now[key]]
+        if changed:
+            shown = [
+                f"{key}: {'other data' if key == 'data.path' else f'{before[key]} -> {now[key]}'}" for key in changed
+            ]
+            raise InputError(
+                f"{'; '.join(shown)}; that changes the experiment in {self.folder}, so undo it or use a new run_dir"
+            )
+
+
+def open_mixture(recipe: Recipe) -> Mixture:
+    data = recipe.data
+    named = {name: (source.path, source.weight) for name, source in data.mixture.items()}
+    datasets = {
+        name: (Dataset.open(path, data.cache), weight)
+        for name, (path, weight) in (named or {"main": (data.path or "", 1.0)}).items()
+    }
+    return Mixture.of(datasets, data.unique_tokens, data.subset_seed, recipe.validation.rows)
+
+
+def count_steps(recipe: Recipe, mixture: Mixture) -> int:
+    """Epochs and tokens are budgets: the run takes the whole steps that fit."""
+    train = recipe.train
+    if train.steps is not None:
+        return train.steps
+    if train.tokens is not None:
+        key, rows = "tokens", Fraction(train.tokens, mixture.seq_len)
+    else:
+        key, rows = "epochs", Fraction(str(train.epochs)) * sum(len(source.train) for source in mixture.sources)
+    if rows < train.global_batch:
+        raise InputError(f"train.{key}: that is {int(rows)} rows, less than one step of {train.global_batch}; raise it")
+    return rows // train.global_batch
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        # Deeper sections stay whole, so that one which appears or goes counts as a change.
+        opened = isinstance(value, dict) and prefix in ("", "objectives.")
+        flat |= _flatten(value, f"{prefix}{key}.") if opened else {prefix + key: value}
+    return flat

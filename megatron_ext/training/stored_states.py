@@ -1,0 +1,177 @@
+"""A teacher's states for a run's rows, computed once and kept as MDS shards."""
+
+import json
+import shutil
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from data_pipeline.atomic import write_file
+from data_pipeline.errors import InputError
+from data_pipeline.loader import Loader
+from data_pipeline.manifest import SPLITS, checksum
+from data_pipeline.shards import Shards
+from data_pipeline.writing import is_written, rows_per_shard, write_index, write_shard
+
+from ..checkpoint.store import WEIGHT, Checkpoint, load_weights
+from ..model.batch import Batch
+from ..model.teacher import Teacher
+from ..parallel.mesh import on_rank_zero
+from ..parallel.tensor import TensorGroup
+from .progress import say
+from .run import Run
+
+FORMAT = 1
+RECORD = "states.json"
+MAX_SHARD_ROWS = 256  # so that narrow states are also spread over the ranks, and a kill loses little
+
+
+@dataclass(frozen=True)
+class Store:
+    """The states of one source's rows in one split, in the order in which the run lists those rows."""
+
+    folder: Path
+    source: int
+    split: str
+    rows: int
+    row_bytes: int
+    record: dict[str, Any]
+
+    @property
+    def shard_rows(self) -> int:
+        return min(MAX_SHARD_ROWS, rows_per_shard(self.row_bytes))
+
+    @property
+    def shards(self) -> int:
+        return -(-self.rows // self.shard_rows)
+
+    def rows_of(self, shard: int) -> range:
+        return range(shard * self.shard_rows, min(self.rows, (shard + 1) * self.shard_rows))
+
+    def missing(self) -> list[int]:
+        whole = (self.folder / "index.json").exists()
+        return [] if whole else [shard for shard in range(self.shards) if not is_written(self.folder, shard)]
+
+
+def plan_states(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
+    """State the size, and refuse what cannot be used or held. `teacher` is None while it is yet to be trained."""
+    stores = _stores(run, teacher, width)
+    needed: dict[int, int] = {}
+    for store in stores:
+        _check_record(store)
+        existing = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
+        disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
+        needed[disk] = (
+            needed.get(disk, 0) + sum(len(store.rows_of(shard)) for shard in store.missing()) * store.row_bytes
+        )
+        if needed[disk] > free:
+            raise InputError(
+                f"teacher.states: they need {_size(needed[disk])} and {existing} has {_size(free)} free; "
+                "use teacher.states=online, or set teacher.states_path to a larger disk"
+            )
+    total = sum(store.rows * store.row_bytes for store in stores)
+    say(f"Stored teacher states take {_size(total)}, of which {_size(sum(needed.values()))} is still to be written")
+    return stores
+
+
+def with_stored_states(run: Run, teacher: Checkpoint, device: torch.device) -> Run:
+    """Every rank must call this. Each holds the whole teacher for the pass, and writes its share of the shards."""
+    width = teacher.record.run.model.dim
+    stores = _stores(run, teacher, width)
+    with ExitStack() as locks:
+        work = on_rank_zero(lambda: _begin(stores, locks))
+        if ours := work[dist.get_rank() :: dist.get_world_size()]:
+            _compute(run, teacher, ours, device)
+        dist.barrier()
+        on_rank_zero(lambda: _finish(stores))
+    sources = [
+        replace(source, states={store.split: store.folder for store in stores if store.source == number})
+        for number, source in enumerate(run.mixture.sources)
+    ]
+    return replace(run, mixture=replace(run.mixture, sources=sources))
+
+
+def _stores(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
+    stores, settings = [], run.recipe.teacher
+    for number, source in enumerate(run.mixture.sources):
+        if source.dataset.cache and not settings.states_path:
+            raise InputError(f"teacher.states_path: states cannot lie beside {source.dataset.location}; name a folder")
+        for split in SPLITS:
+            rows = len(source.rows(split))
+            record = {
+                "format": FORMAT,
+                "teacher": teacher.id if teacher else None,
+                "layer": settings.layer,
+                "precision": run.recipe.train.precision,
+                "dataset": source.dataset.manifest.id,
+                "rows": [split, rows, run.recipe.data.subset_seed if split == "train" else 0],
+            }
+            folder = Path(source.dataset.location) / "teacher-states" / checksum(json.dumps(record).encode())
+            if settings.states_path:
+                folder = Path(settings.states_path) / str(number) / split
+            stores.append(Store(folder, number, split, rows, 2 * width * run.mixture.seq_len, record))
+    return stores
+
+
+def _check_record(store: Store) -> None:
+    if (store.folder / RECORD).exists():
+        found = json.loads((store.folder / RECORD).read_bytes())
+        causes = {"teacher": "another teacher", "dataset": "other data", "rows": "other rows of the data"}
+        for key, value in store.record.items():
+            if found.get(key) != value:
+                cause = causes.get(key, f"another {key}")
+                raise InputError(
+                    f"teacher.states_path: {store.folder} holds states from {cause}; choose another folder"
+                )
+
+
+def _begin(stores: list[Store], locks: ExitStack) -> list[tuple[Store, int]]:
+    for store in stores:
+        if not (store.folder / "index.json").exists():
+            store.folder.mkdir(parents=True, exist_ok=True)
+            locks.enter_context(filelock.FileLock(store.folder / ".lock"))  # students of one teacher may start together
+        _check_record(store)
+        if not (store.folder / RECORD).exists():
+            write_file(store.folder / RECORD, json.dumps(store.record).encode())
+    work = [(store, shard) for store in stores for shard in store.missing()]
+    if work:
+        say(f"Writing {len(work):,} shards of teacher states to {stores[0].folder.parent}")
+    return work
+
+
+def _finish(stores: list[Store]) -> None:
+    for store in stores:
+        write_index(store.folder, store.shards)
+        Shards(str(store.folder), (store.folder / "index.json").read_bytes()).check(contents=False)
+
+
+def _compute(run: Run, checkpoint: Checkpoint, work: list[tuple[Store, int]], device: torch.device) -> None:
+    teacher = load_teacher(checkpoint, run, TensorGroup(), device)
+    loader = Loader(run.mixture, run.order(), range(0), 0)
+    for store, shard in tqdm(work, "teacher states", unit=" shards", disable=True if dist.get_rank() else None):
+        rows = torch.from_numpy(loader.read(store.split, [(store.source, row) for row in store.rows_of(shard)]).ints)
+        batches = (Batch.unpack(part.to(device)) for part in rows.split(run.recipe.train.micro_batch))
+        # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
+        states = np.concatenate([teacher.advance(batch).half().cpu().numpy() for batch in batches])
+        write_shard(store.folder, shard, [{"states": row} for row in states])
+
+
+def load_teacher(
+    checkpoint: Checkpoint, run: Run, group: TensorGroup, device: torch.device, stage: int = 0, stages: int = 1
+) -> Teacher:
+    with device:
+        teacher = Teacher(checkpoint.record.run.model, group, run.recipe.teacher.layer, stage, stages)
+    teacher.model.to(run.dtype)
+    load_weights(teacher.model, checkpoint.tensors(), f"{WEIGHT}model")
+    return teacher
+
+
+def _size(count: float) -> str:
+    return tqdm.format_sizeof(count, "B")

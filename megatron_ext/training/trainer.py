@@ -1,0 +1,148 @@
+"""One rank's view of a run: build the model, take a step, validate, save and restore."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from data_pipeline.mixture import Mixture
+from data_pipeline.rows import Ints
+
+from ..checkpoint.hugging_face import open_weights
+from ..checkpoint.saving import save_checkpoint
+from ..checkpoint.store import Checkpoint, load_weights
+from ..config.loading import chosen_objectives
+from ..model.batch import Batch
+from ..model.initialize import initialize
+from ..objectives.base import Context, Corpus
+from ..objectives.tally import Tally, reduced
+from ..parallel.mesh import Mesh
+from .engine import Engine, MicroBatches
+from .feed import Feed
+from .run import Run
+from .schedule import learning_rate
+from .stage import Round, Stage
+from .stored_states import load_teacher
+
+Metrics = dict[str, float]
+
+
+class Trainer:
+    """Every rank makes the same calls, and gets the same figures back."""
+
+    def __init__(
+        self, run: Run, mesh: Mesh, teacher: Checkpoint | None = None, resume: Checkpoint | None = None
+    ) -> None:
+        self.run, self.mesh, recipe = run, mesh, run.recipe
+        self.description = run.description(teacher)
+        teacher_dim = teacher.record.run.model.dim if teacher else 0
+        corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
+        context = Context(run.model, mesh.tensor, recipe.seed, teacher_dim, corpus)
+        self.stage = Stage(context, chosen_objectives(recipe), mesh.stage, mesh.stages, mesh.device)
+        online = recipe.teacher.states == "online"
+        if teacher and online:
+            self.stage.teacher = load_teacher(teacher, run, mesh.tensor, mesh.device, mesh.stage, mesh.stages)
+
+        if resume is None:
+            initialize(self.stage, recipe.seed, recipe.model.init_std)
+        for name, part in self.stage.backbone().items():
+            part.requires_grad_(not recipe.model.frozen)
+            if run.imported and resume is None:
+                load_weights(part, open_weights(run.imported.folder), name)
+        self.engine = Engine(self.stage, mesh, recipe)
+        if resume is not None:
+            self._restore(resume)
+        self.feed = Feed(run, mesh, 0 if online else teacher_dim)
+
+    def step(self, step: int) -> Metrics:
+        lr = learning_rate(self.run.recipe.optimizer, step, self.run.last_step)
+        micro_batches, tally = self.feed.train(step), Tally()
+        self._begin_round(micro_batches, step, tally)
+        grad_norm = self.engine.train(micro_batches, lr)
+        return self._metrics(tally, step) | {"grad_norm": grad_norm, "lr": lr}
+
+    def validate(self, step: int) -> Metrics:
+        """Each source by itself and, under `val/`, their mean by weight."""
+        by_source = {}
+        for number, source in enumerate(self.run.mixture.sources):
+            if source.val:
+                tally = Tally(diagnose=True)
+                for batch in range(math.ceil(len(source.val) / self.run.recipe.train.global_batch)):
+                    micro_batches = self.feed.validation(number, batch)
+                    self._begin_round(micro_batches, batch, tally)
+                    self.engine.evaluate(micro_batches)
+                by_source[source.name] = (source.share, self._metrics(tally, step))
+        metrics: Metrics = {}
+        for name, (share, figures) in by_source.items():
+            share /= sum(each for each, _ in by_source.values())
+            for key, value in figures.items():
+                metrics[f"val/{key}"] = metrics.get(f"val/{key}", 0) + share * value
+                if len(self.run.mixture.sources) > 1:
+                    metrics[f"val/source/{name}/{key}"] = value
+        return metrics
+
+    def save(self, step: int) -> None:
+        pieces = self.engine.pieces(copies=False)
+        save_checkpoint(
+            self.run.folder, step, self.engine.updates, self.description, pieces, self.run.recipe.checkpoint.keep
+        )
+
+    def close(self) -> None:
+        self.feed.close()
+        self.engine.close()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        tensors = checkpoint.tensors()
+        for piece in self.engine.pieces(copies=True):
+            tensors.require(piece.name, piece.full_shape)
+            tensors.read_into(piece.name, piece.offset, piece.values)
+        self.engine.adopt_pieces(checkpoint.record.updates)
+
+    def _begin_round(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
+        """Find each term's count over the whole global batch, before the first backward pass needs it."""
+        if not self.mesh.last:
+            return
+        objectives = self.stage.objectives
+        batch = Batch.unpack(torch.cat([rows for rows, *_ in micro_batches]), step)
+        counts = reduced(objectives.counts(batch), self._sum_replicas)
+        weights = objectives.weights(counts, step)
+        scales = {key: self.engine.loss_scale * weights[key] / count if count else 0.0 for key, count in counts.items()}
+        for key, count in counts.items():
+            tally.counts[key] += count
+        self.stage.round = Round(step, scales, tally)
+
+    def _metrics(self, tally: Tally, step: int) -> Metrics:
+        metrics = None
+        if self.mesh.last:
+            objectives = self.stage.objectives
+            metrics = tally.metrics(objectives.weights(tally.counts, step), self._sum_replicas)
+            for name, objective in objectives.members().items():
+                if objective.config.schedule and not tally.diagnose:
+                    metrics[f"weight/{name}"] = objective.config.weight_at(step)
+        return self.mesh.from_last_stage(metrics)
+
+    def _sum_replicas(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self.mesh.data_group)
+        return values
+
+
+def corpus_of(mixture: Mixture, vocab_size: int) -> Corpus:
+    """The counts of a corpus as large as all the sources together, in which each has its share by weight."""
+    counts = [source.dataset.manifest.splits["train"] for source in mixture.sources]
+    total = sum(each.tokens for each in counts)
+    factors = [source.share * total / each.tokens for source, each in zip(mixture.sources, counts, strict=True)]
+    frequencies = [source.dataset.frequencies() for source in mixture.sources]
+
+    def blend(arrays: Iterable[Ints], size: int) -> Tensor:
+        blended = torch.from_numpy(np.array(factors) @ np.stack(list(arrays)))
+        return torch.nn.functional.pad(blended, (0, size - len(blended)))  # an imported model may have spare ids
+
+    return Corpus(
+        blend((each.tokens for each in frequencies), vocab_size),
+        blend((each.documents for each in frequencies), vocab_size),
+        sum(factor * each.documents for factor, each in zip(factors, counts, strict=True)),
+        blend((each.targets for each in frequencies), mixture.seq_len + 1),
+    )

@@ -1,0 +1,134 @@
+"""Runs real jobs on real ranks. They are forked from a server that has imported everything, so they start quickly."""
+
+import json
+import multiprocessing
+import multiprocessing.connection
+import random
+import shlex
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from megatron_ext.checkpoint.store import Checkpoint, folder_name
+from megatron_ext.config.loading import load_recipe
+from megatron_ext.parallel.mesh import on_rank_zero
+from megatron_ext.training.job import check_before_data, plan_job
+from megatron_ext.training.world import Place, fit_to_world, join
+
+TESTS = Path(__file__).parent
+FORESIGHT = str(Path(sys.executable).with_name("foresight"))
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    data: Path | str | None
+    settings: str = ""
+
+    def but(self, settings, folder=None):
+        return Job(folder or self.folder, self.data, f"{self.settings} {settings}")
+
+    @property
+    def arguments(self):
+        data = [f"data.path={self.data}"] if self.data else []
+        return [str(TESTS / "small.yaml"), f"run_dir={self.folder}", *data, *shlex.split(self.settings)]
+
+    def recipe(self):
+        return fit_to_world(load_recipe(self.arguments[0], self.arguments[1:]), None, 0)
+
+    def plan(self):
+        check_before_data(self.recipe())
+        return plan_job(self.recipe())
+
+    def metrics(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def losses(self):
+        return [line["loss"] for line in self.metrics()]
+
+    def tensors(self, kind="weight", step=None):
+        return read_tensors(self.folder if step is None else self.folder / "checkpoints" / folder_name(step), kind)
+
+
+def read_tensors(path, kind="weight"):
+    files = Checkpoint.latest(path).tensors()
+    return {name.removeprefix(f"{kind}/"): files.read(name) for name in files.tensors if name.startswith(f"{kind}/")}
+
+
+def train(*jobs):
+    """In order, in one group of processes. All the jobs must need the same number of ranks."""
+    on_ranks(jobs[0].recipe().parallel.ranks, _train, jobs)
+
+
+def _train(jobs):
+    from megatron_ext.training.loop import run_job
+
+    for job in jobs:
+        if not (planned := on_rank_zero(job.plan)).done:
+            run_job(planned, torch.device("cpu"))
+
+
+def trainer_for(job):
+    """For a function that `on_ranks` runs."""
+    from megatron_ext.parallel.mesh import Mesh
+    from megatron_ext.training.trainer import Trainer
+
+    planned, layout = job.plan(), job.recipe().parallel
+    mesh = Mesh.create(layout.dp, layout.pp, layout.tp, torch.device("cpu"))
+    resume = Checkpoint.latest(job.folder) if (job.folder / "checkpoints").exists() else None
+    return Trainer(planned.student, mesh, planned.teacher, resume)
+
+
+def on_ranks(size, function, *arguments):
+    """Each rank's result."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["megatron_ext.training.loop", "streaming", "torch._dynamo", "pytest"])
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=_rank, args=(rank, size, folder, function, arguments)) for rank in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            while running := [process.sentinel for process in ranks if process.exitcode is None]:
+                assert multiprocessing.connection.wait(running, timeout=120), "the ranks hang"
+                assert not any(process.exitcode for process in ranks), "a rank failed; see the captured output"
+            assert not any(process.exitcode for process in ranks), "a rank failed; see the captured output"
+        finally:
+            for process in ranks:
+                process.kill()
+        return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(size)]
+
+
+def _rank(rank, size, folder, function, arguments):
+    torch.set_num_threads(1)
+    join(Place(rank, rank, size, f"file://{folder}/rendezvous"), "cpu")
+    torch.save(function(*arguments), f"{folder}/{rank}")
+    torch.distributed.barrier()
+
+
+def foresight(*arguments, fails=False, **options):
+    done = subprocess.run([FORESIGHT, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done
+
+
+def words(documents, seed=0):
+    generator = random.Random(seed)
+    lexicon = "the a model reads writes looks ahead behind state future token row and of every summary".split()  # noqa: SIM905
+    return [" ".join(generator.choices(lexicon, k=generator.randint(1, 60))) + "." for _ in range(documents)]
+
+
+def save_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def assert_close(actual, expected, tolerance):
+    """Two sets of named tensors, each within `tolerance` of its own largest element."""
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        error, size = (actual[name].double() - wanted.double()).abs().max(), wanted.abs().max()
+        assert error <= tolerance * size, f"{name} is off by {error:.3g} of {size:.3g}"
