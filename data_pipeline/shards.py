@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .manifest import checksum, damaged
-from .storage import Cache
+from .storage import Cache, Downloader
 
 
 class Shards:
@@ -22,6 +22,7 @@ class Shards:
         self.folder = folder or Path(location)
         self.entries: list[dict[str, Any]] = json.loads(index)["shards"]
         self._readers: dict[int, Any] = {}
+        self._downloader = Downloader()
 
     def shard_of(self, row: int) -> int:
         return row // int(self.entries[0]["samples"])
@@ -46,8 +47,7 @@ class Shards:
 
         name = self._name(shard)
         if self.cache is not None:
-            verify = partial(self._verify, shard)
-            self.cache.fetch(f"{self.location}/{name}", self.folder / name, self.size_of(shard), verify)
+            self.cache.fetch(self.folder / name, self.size_of(shard), partial(self._download, shard))
         if shard not in self._readers:
             if self.cache is None:
                 self._verify(shard, self.folder / name)
@@ -62,6 +62,10 @@ class Shards:
 
     def _name(self, shard: int) -> str:
         return str(self.entries[shard]["raw_data"]["basename"])
+
+    def _download(self, shard: int, path: Path) -> None:
+        self._downloader(f"{self.location}/{self._name(shard)}", path)
+        self._verify(shard, path)
 
     def _verify(self, shard: int, path: Path, contents: bool = True) -> None:
         name = self._name(shard)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -19,14 +20,22 @@ def is_remote(location: str) -> bool:
     return "://" in location or location.startswith("dbfs:")
 
 
-def download(url: str, target: Path) -> None:
-    from streaming.base.storage import CloudDownloader
-    from streaming.base.util import retry
+class Downloader:
+    """Keeps its client, and so its connection, from one file to the next."""
 
-    try:
-        retry(num_attempts=DOWNLOAD_ATTEMPTS, initial_backoff=0.5)(CloudDownloader.direct_download)(url, str(target))
-    except Exception as error:  # each cloud's client has errors of its own
-        raise InputError(f"{url} cannot be downloaded: {' '.join(str(error).split())}") from None
+    def __init__(self) -> None:
+        self._client: Any = None
+
+    def __call__(self, url: str, target: Path) -> None:
+        from streaming.base.storage import CloudDownloader
+        from streaming.base.util import retry
+
+        try:
+            self._client = self._client or CloudDownloader.get(url)
+            attempts = retry(clean_up_fn=self._client.clean_up, num_attempts=DOWNLOAD_ATTEMPTS, initial_backoff=0.5)
+            attempts(self._client.download)(url, str(target))
+        except Exception as error:  # each cloud's client has errors of its own
+            raise InputError(f"{url} cannot be downloaded: {' '.join(str(error).split())}") from None
 
 
 def read_bytes(location: str, name: str) -> bytes:
@@ -34,7 +43,7 @@ def read_bytes(location: str, name: str) -> bytes:
     if not is_remote(location):
         return (Path(location) / name).read_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        download(f"{location.rstrip('/')}/{name}", Path(folder) / "file")
+        Downloader()(f"{location.rstrip('/')}/{name}", Path(folder) / "file")
         return (Path(folder) / "file").read_bytes()
 
 
@@ -48,7 +57,7 @@ class Cache:
     folder: Path
     limit: int  # bytes
 
-    def fetch(self, url: str, target: Path, size: int, verify: Callable[[Path], None]) -> None:
+    def fetch(self, target: Path, size: int, download: Callable[[Path], None]) -> None:
         """Make sure that `target`, a path inside the cache, holds the shard."""
         if size > self.limit:
             raise InputError(f"data.cache_limit: {self.limit:,} bytes cannot hold one shard of {size:,}; raise it")
@@ -56,14 +65,13 @@ class Cache:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         # One download at a time keeps the bound exact, and still outruns a node's training many times over.
-        with filelock.FileLock(self.folder / "lock"):
+        with filelock.FileLock(self.folder / ".lock"):
             if self._touch(target):
                 return
-            incoming = self.folder / "incoming"
+            incoming = self.folder / ".incoming"
             shutil.rmtree(incoming, ignore_errors=True)
             self._make_room(size)
-            download(url, incoming / "shard")
-            verify(incoming / "shard")
+            download(incoming / "shard")
             (incoming / "shard").replace(target)
 
     @staticmethod

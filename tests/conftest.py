@@ -89,3 +89,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("FORESIGHT_TEST_DATA names no folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A real pretrained Llama."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "model.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"SmolLM2-135M cannot be downloaded: {error}")

@@ -1,5 +1,7 @@
 """Runs real jobs on real ranks. They are forked from a server that has imported everything, so they start quickly."""
 
+import contextlib
+import io
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -8,9 +10,11 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from megatron_ext.checkpoint.store import Checkpoint, folder_name
@@ -60,16 +64,18 @@ def read_tensors(path, kind="weight"):
 
 
 def train(*jobs):
-    """In order, in one group of processes. All the jobs must need the same number of ranks."""
-    on_ranks(jobs[0].recipe().parallel.ranks, _train, jobs)
+    """In order, in one group of processes, so all must need the same number. Returns what they printed."""
+    return on_ranks(jobs[0].recipe().parallel.ranks, _train, jobs)[0]
 
 
 def _train(jobs):
     from megatron_ext.training.loop import run_job
 
-    for job in jobs:
-        if not (planned := on_rank_zero(job.plan)).done:
-            run_job(planned, torch.device("cpu"))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        for job in jobs:
+            if not (planned := on_rank_zero(job.plan)).done:
+                run_job(planned, torch.device("cpu"))
+    return printed.getvalue()
 
 
 def trainer_for(job):
@@ -86,7 +92,9 @@ def trainer_for(job):
 def on_ranks(size, function, *arguments):
     """Each rank's result."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megatron_ext.training.loop", "streaming", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(
+        ["megatron_ext.training.loop", "streaming", "deepspeed.runtime.zero.muon.muon_optimizer", "pytest"]
+    )
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_rank, args=(rank, size, folder, function, arguments)) for rank in range(size)]
         try:
@@ -132,3 +140,17 @@ def assert_close(actual, expected, tolerance):
     for name, wanted in expected.items():
         error, size = (actual[name].double() - wanted.double()).abs().max(), wanted.abs().max()
         assert error <= tolerance * size, f"{name} is off by {error:.3g} of {size:.3g}"
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

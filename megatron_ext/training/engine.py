@@ -55,8 +55,8 @@ class Engine:
         spares = self._spare_parameters(len(groups))
         groups += [{"params": [spare], "copied_on": ""} for spare in spares]
         self.adam = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
-        # Spares a 30-second build, which needs a compiler, of an operator that only inference uses.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # We use none of DeepSpeed's own operators. Left alone, it probes for them, and on CPU compiles one for 30 s.
+        deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(dist.get_backend())
         with contextlib.redirect_stdout(io.StringIO()):
             config = _deepspeed_config(recipe, sum(parameter.numel() for parameter in stage.parameters()))
@@ -89,16 +89,11 @@ class Engine:
         return int(next(iter(self.adam.state.values()))["step"])
 
     def pieces(self, copies: bool) -> Iterator[Piece]:
-        """Views of this rank's part of the training state. Without `copies`, each element is on just one rank."""
+        """Views of this rank's part of what is trained. Without `copies`, each element is on just one rank."""
         for place in placements(self.stage):
             parameter: Any = place.parameter
             is_copy = parameter.ds_pipe_replicated or (not place.sharded and self.mesh.tensor.rank > 0)
-            if is_copy and not copies:
-                continue
-            if not parameter.requires_grad:
-                if copies or self.mesh.replica == 0:
-                    yield Piece(WEIGHT + place.name, place.full_shape, place.offset, parameter.data)
-            elif (fragment := parameter._hp_mapping) is not None:
+            if parameter.requires_grad and (copies or not is_copy) and (fragment := parameter._hp_mapping) is not None:
                 (flat,) = self.adam.param_groups[fragment.param_group_index]["params"]
                 state = {WEIGHT: flat.data, **{f"{key}/": self.adam.state[flat][key] for key in MOMENTS}}
                 for kind, values in state.items():

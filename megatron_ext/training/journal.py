@@ -10,7 +10,6 @@ import yaml
 
 from data_pipeline.atomic import write_file
 
-from ..checkpoint.saving import remove_drafts
 from .progress import Progress, say
 from .run import Run
 
@@ -24,7 +23,6 @@ class Journal:
         (run.folder / "tokenizer").mkdir(exist_ok=True)
         for name, content in run.mixture.sources[0].dataset.tokenizer().files().items():
             write_file(run.folder / "tokenizer" / name, content)
-        remove_drafts(run.folder)
         _drop_steps_after(run.folder / "metrics.jsonl", resumed_step)
         self.file = (run.folder / "metrics.jsonl").open("a")
 

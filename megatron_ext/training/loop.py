@@ -10,6 +10,7 @@ import torch.distributed as dist
 from data_pipeline.errors import InputError
 
 from ..checkpoint.export import export_run
+from ..checkpoint.saving import remove_drafts
 from ..checkpoint.store import Checkpoint, checkpoint_folders
 from ..parallel.mesh import Mesh, on_rank_zero
 from .job import Job
@@ -37,6 +38,7 @@ def run_job(job: Job, device: torch.device) -> None:
 def train(run: Run, label: str, device: torch.device, teacher: Checkpoint | None = None) -> Checkpoint:
     """Train to the last step from wherever the run stands, and return that step's checkpoint."""
     recipe, layout = run.recipe, run.recipe.parallel
+    on_rank_zero(lambda: remove_drafts(run.folder))
     resume = on_rank_zero(lambda: Checkpoint.latest(run.folder) if checkpoint_folders(run.folder) else None)
     start = resume.record.step if resume else 0
     if resume:

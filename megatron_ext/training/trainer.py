@@ -12,13 +12,14 @@ from data_pipeline.mixture import Mixture
 from data_pipeline.rows import Ints
 
 from ..checkpoint.hugging_face import open_weights
-from ..checkpoint.saving import save_checkpoint
-from ..checkpoint.store import Checkpoint, load_weights
+from ..checkpoint.saving import Piece, save_checkpoint
+from ..checkpoint.store import WEIGHT, Checkpoint, load_weights
 from ..config.loading import chosen_objectives
 from ..model.batch import Batch
 from ..model.initialize import initialize
 from ..objectives.base import Context, Corpus
 from ..objectives.tally import Tally, reduced
+from ..parallel.layers import placements
 from ..parallel.mesh import Mesh
 from .engine import Engine, MicroBatches
 from .feed import Feed
@@ -48,10 +49,11 @@ class Trainer:
 
         if resume is None:
             initialize(self.stage, recipe.seed, recipe.model.init_std)
-        for name, part in self.stage.backbone().items():
-            part.requires_grad_(not recipe.model.frozen)
-            if run.imported and resume is None:
-                load_weights(part, open_weights(run.imported.folder), name)
+        if run.imported:
+            files, prefix = (resume.tensors(), WEIGHT) if resume else (open_weights(run.imported.folder), "")
+            for name, part in self.stage.backbone().items():
+                load_weights(part, files, prefix + name)
+        self.frozen = self._freeze_backbone() if recipe.model.frozen else []
         self.engine = Engine(self.stage, mesh, recipe)
         if resume is not None:
             self._restore(resume)
@@ -71,9 +73,8 @@ class Trainer:
             if source.val:
                 tally = Tally(diagnose=True)
                 for batch in range(math.ceil(len(source.val) / self.run.recipe.train.global_batch)):
-                    micro_batches = self.feed.validation(number, batch)
-                    self._begin_round(micro_batches, batch, tally)
-                    self.engine.evaluate(micro_batches)
+                    # Counted from 0, not by the step, so that an objective's random draws repeat at each validation.
+                    self.evaluate(self.feed.validation(number, batch), batch, tally)
                 by_source[source.name] = (source.share, self._metrics(tally, step))
         metrics: Metrics = {}
         for name, (share, figures) in by_source.items():
@@ -84,8 +85,12 @@ class Trainer:
                     metrics[f"val/source/{name}/{key}"] = value
         return metrics
 
+    def evaluate(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
+        self._begin_round(micro_batches, step, tally)
+        self.engine.evaluate(micro_batches)
+
     def save(self, step: int) -> None:
-        pieces = self.engine.pieces(copies=False)
+        pieces = [*self.engine.pieces(copies=False), *self.frozen]
         save_checkpoint(
             self.run.folder, step, self.engine.updates, self.description, pieces, self.run.recipe.checkpoint.keep
         )
@@ -93,6 +98,18 @@ class Trainer:
     def close(self) -> None:
         self.feed.close()
         self.engine.close()
+
+    def _freeze_backbone(self) -> list[Piece]:
+        """Returns this rank's part of it for the checkpoints, as it came: the engine may round its own copy to bf16."""
+        dtype, pieces = getattr(torch, self.description.export_dtype), []
+        for name, part in self.stage.backbone().items():
+            part.requires_grad_(False)
+            for place in placements(part, WEIGHT + name):
+                if self.mesh.replica == 0 and (place.sharded or self.mesh.tensor.rank == 0):
+                    pieces.append(
+                        Piece(place.name, place.full_shape, place.offset, place.parameter.data.to("cpu", dtype))
+                    )
+        return pieces
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         tensors = checkpoint.tensors()

@@ -1,0 +1,157 @@
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+import tokenizers
+from harness import FORESIGHT, Job, gone, save_jsonl, wait_until, words
+from hypothesis import given
+from hypothesis import strategies as st
+from test_sources import SAME, TEXTS, save
+
+from data_pipeline import prepare, sources
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.prepare import Preparation
+from data_pipeline.rows import Row, pack
+from data_pipeline.tokenizer import Tokenizer
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def preparation(source, tokenizer_dir, out, val_fraction=0.1, workers=1):
+    return Preparation([str(source)], str(tokenizer_dir), 16, out, val_fraction, workers=workers, shard_bytes=2048)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=10), st.integers(2, 12))
+def test_packing_keeps_every_token_and_restarts_positions_at_documents_and_rows(lengths, seq_len):
+    tokens, ends = np.arange(1, sum(lengths) + 1), np.cumsum(lengths)
+    rows = list(pack(tokens, ends, seq_len, 0))
+    assert {len(row.tokens) for row in rows} == {seq_len} and len(rows) == -(-len(tokens) // seq_len)
+    assert np.concatenate([piece for row in rows for piece in row.documents()]).tolist() == tokens.tolist()
+    _, positions, labels = np.concatenate([row.expand() for row in rows], axis=1)
+    for t in range(len(positions)):
+        starts = t in ends or t % seq_len == 0 or t >= len(tokens)
+        assert positions[t] == (0 if starts else positions[t - 1] + 1)
+        assert labels[t - 1] == (-1 if starts else tokens[t])
+
+
+def test_documents_come_back_exactly_and_untidy_files_give_the_same_shards(tmp_path, tokenizer_dir, capsys):
+    made = []
+    for name in ["clean.jsonl", "windows.JSONL", "empty texts.jsonl", "données [1]/é.json.gz", "excel.csv"]:
+        out = tmp_path / f"out {len(made)}"
+        preparation(save(tmp_path / name, SAME[name]), tokenizer_dir, out, 0).run()
+        made.append(contents(out))
+    assert all(each == made[0] for each in made)
+    assert list(Dataset.open(str(out)).documents()) == TEXTS
+    assert "Skipped 2 empty documents" in capsys.readouterr().err
+
+
+def test_workers_ranks_and_file_boundaries_do_not_change_the_shards(tmp_path, tokenizer_dir, text_data, monkeypatch):
+    monkeypatch.setattr(sources, "UNIT_BYTES", 1)
+    monkeypatch.setattr(prepare, "SHARDS_PER_WORKER", 1)
+    for number, (start, stop) in enumerate([(0, 1), (1, 1), (1, 170), (170, 300)]):
+        save_jsonl(save(tmp_path / "in" / f"{number}.jsonl", ""), words(300)[start:stop])
+    job = preparation(tmp_path / "in", tokenizer_dir, tmp_path / "out", workers=2)
+    job.tokenize(1, 2)
+    with pytest.raises(InputError, match="part 1 of 4 is not tokenized"):
+        job.merge()
+    with pytest.raises(InputError, match="is unfinished"):
+        Dataset.open(str(tmp_path / "out"))
+    job.tokenize(0, 2)
+    job.merge()
+    assert contents(tmp_path / "out") == contents(text_data)
+
+
+def test_a_killed_preparation_leaves_no_worker_and_resumes(tmp_path, tokenizer_dir):
+    corpus = save_jsonl(tmp_path / "corpus.jsonl", words(8000))
+    command = ["data", "prepare", corpus, "--tokenizer", tokenizer_dir, "--seq-len", 512, "--shard-mb", 0.125, "--out"]
+    Preparation([str(corpus)], str(tokenizer_dir), 512, tmp_path / "whole", shard_bytes=2**17).run()
+    out = tmp_path / "killed"
+    for sign in ("unfinished/*/progress", "train/shard.00001.mds.json"):
+        process = subprocess.Popen([FORESIGHT, *map(str, command), out], stderr=subprocess.PIPE, text=True)
+        wait_until(lambda: list(out.glob(sign)))  # noqa: B023
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+        wait_until(lambda: all(map(gone, workers)), 10)  # noqa: B023
+        assert not (out / "manifest.json").exists()
+    assert "documents were already read" in process.stderr.read()
+    Preparation([str(corpus)], str(tokenizer_dir), 512, out, workers=1, shard_bytes=2**17).run()
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+def test_a_broken_file_leaves_nothing_finished_and_a_mended_one_starts_afresh(tmp_path, tokenizer_dir, text_data):
+    corpus = save_jsonl(tmp_path / "corpus.jsonl", words(12_000, seed=5))
+    corpus.write_text(corpus.read_text() + "{oops")
+    with pytest.raises(InputError, match="line 12001"):
+        preparation(corpus, tokenizer_dir, tmp_path / "out").run()
+    with pytest.raises(InputError, match="is unfinished"):
+        Dataset.open(str(tmp_path / "out"))
+    preparation(save_jsonl(corpus, words(300)), tokenizer_dir, tmp_path / "out").run()
+    assert contents(tmp_path / "out") == contents(text_data)
+    for taken in (tmp_path / "out", tmp_path, corpus):
+        with pytest.raises(InputError, match="already"):
+            preparation(corpus, tokenizer_dir, taken)
+
+
+def test_a_duplicate_cannot_land_on_both_sides(tmp_path, tokenizer_dir):
+    preparation(save_jsonl(tmp_path / "in.jsonl", words(200) * 2), tokenizer_dir, tmp_path / "out", 0.3).run()
+    train, val = (list(Dataset.open(str(tmp_path / "out")).documents(split)) for split in ("train", "val"))
+    assert sorted(train + val) == sorted(words(200) * 2) and not set(train) & set(val) and 80 < len(val) < 160
+
+
+def test_the_manifests_counts_are_those_of_the_rows(text_data, tokenizer):
+    dataset = Dataset.open(str(text_data))
+    documents = [[tokenizer.bos, *ids, tokenizer.eos] for ids in tokenizer.encode(list(dataset.documents()))]
+    counts, frequencies, shards = dataset.manifest.splits["train"], dataset.frequencies(), dataset.shards("train")
+    assert (counts.documents, counts.tokens) == (len(documents), sum(map(len, documents)))
+    assert frequencies.tokens.tolist() == [sum(ids.count(token) for ids in documents) for token in range(307)]
+    assert frequencies.documents.tolist() == [sum(token in ids for ids in documents) for token in range(307)]
+    lengths = np.concatenate([shards[row]["lengths"] for row in range(counts.rows)])
+    assert frequencies.targets.tolist() == np.bincount(lengths - 1, minlength=17).tolist()
+
+
+def test_mosaicml_streaming_itself_reads_the_shards(text_data):
+    from streaming import LocalDataset
+
+    theirs, ours = LocalDataset(str(text_data), "train"), Dataset.open(str(text_data))
+    assert len(theirs) == ours.manifest.splits["train"].rows > 200
+    assert theirs[200]["tokens"].tolist() == ours.shards("train")[200]["tokens"].tolist()
+
+
+@pytest.mark.parametrize("vocab_size", [65_536, 65_537])
+def test_the_largest_id_survives(tmp_path, vocab_size):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(vocab_size)}, "w0"))
+    Tokenizer(backend, 1, 1).save(tmp_path / "tokenizer")
+    texts = [f"w{vocab_size - 1}"] * 6  # the sixth is cut after its BOS, which is also the EOS
+    preparation(save_jsonl(tmp_path / "in.jsonl", texts), tmp_path / "tokenizer", tmp_path / "out", 0).run()
+    dataset = Dataset.open(str(tmp_path / "out"))
+    assert Row(**dataset.shards("train")[0]).expand()[0, :3].tolist() == [1, vocab_size - 1, 1]
+    assert list(dataset.documents()) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("train/shard.00001.mds", None, "shard.00001.mds is missing"),
+        ("train/shard.00001.mds", lambda content: content[:-1], "shard.00001.mds has .* bytes"),
+        ("val/shard.00000.mds", lambda content: content[:-1] + b"\x7f", "shard.00000.mds does not match its checksum"),
+        ("train/index.json", lambda content: b"{}", "index.json does not match"),
+        ("tokenizer/tokenizer.json", lambda content: content.replace(b"<s>", b"<b>"), "tokenizer.json does not match"),
+        ("manifest.json", lambda content: content[:50], "manifest.json cannot be read"),
+        (
+            "manifest.json",
+            lambda content: json.dumps(json.loads(content) | {"format": 2}).encode(),
+            "a newer Foresight",
+        ),
+    ],
+)
+def test_a_damaged_dataset_is_refused_by_name_before_training(tmp_path, text_data, name, damage, message):
+    file = shutil.copytree(text_data, tmp_path / "copy") / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    with pytest.raises(InputError, match=f"dataset {tmp_path / 'copy'}.* {message}|/{message}"):
+        Job(tmp_path / "run", tmp_path / "copy").plan()
