@@ -60,7 +60,6 @@ def products(head, final, guesses, labels):
             torch.mm(part, head.weight.T, out=logits[: len(part)]) @ head.weight
             if states is final:
                 gradient.addmm_(logits[: len(part)].T, part)
-    return float("nan")
 
 
 def peak_bytes(work):
@@ -111,7 +110,10 @@ def main():
             seconds[name] = min(seconds[name], time.perf_counter() - began)
 
     for name in methods:
-        print(f"{name:22} {seconds[name]:6.2f} s {memory[name] / 1e6:7.0f} MB   loss {losses[name]:.5f}")
+        print(
+            f"{name:22} {seconds[name]:6.2f} s {memory[name] / 1e6:7.0f} MB"
+            + (f"   loss {losses[name]:.5f}" if losses[name] else "")
+        )
     print(
         f"The chunked pass is {seconds['autograd'] / seconds['chunked']:.2f}x as fast as autograd, in "
         f"1/{memory['autograd'] / memory['chunked']:.1f} of the memory, and takes "

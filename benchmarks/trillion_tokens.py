@@ -14,8 +14,9 @@ import psutil
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.manifest import MANIFEST, Manifest, SplitCounts, TokenizerInfo, checksum
+from data_pipeline.mds import shard_name
 from data_pipeline.mixture import Mixture
-from data_pipeline.writing import rows_per_shard, shard_name
+from data_pipeline.writing import rows_per_shard
 
 TOKENS, SEQ_LEN, SLOTS, NODES, SOURCES = 10**12, 8192, 512, 64, 4
 ROWS, SHARD_ROWS = TOKENS // SEQ_LEN, rows_per_shard(4 * SEQ_LEN)
@@ -65,8 +66,8 @@ def simulate_epoch(dataset, share):
                 del cache[next(iter(cache))]
     shares = np.stack([np.bincount(batch * SOURCES // ROWS) / SLOTS for batch in rows])
     print(
-        f"{share:4.0%} of it: {NODES} nodes with a 4 GB cache download {downloads * SHARD_ROWS / len(subset):.3f}x what "
-        f"they use; each of {SOURCES} sorted sources has {shares.min():.1%} to {shares.max():.1%} of a batch"
+        f"{share:4.0%} of it: {NODES} nodes with a 4 GB cache download {downloads * SHARD_ROWS / len(subset):.3f}x "
+        f"what they use; each of {SOURCES} sorted sources has {shares.min():.1%} to {shares.max():.1%} of a batch"
     )
 
 
@@ -82,9 +83,9 @@ def main():
         order = mixture.order(SLOTS, 0)
         needed = {shards.shard_of(mixture.sources[0].train[order.pick(123_456, slot)[1]]) for slot in range(SLOTS)}
         print(
-            f"{ROWS:,} rows in {len(shards.entries):,} shards open in {opened - began:.2f} s; the {len(needed)} shards of "
-            f"step 123,456 are known {time.perf_counter() - opened:.2f} s later; memory grew by "
-            f"{(psutil.Process().memory_info().rss - before) / 1e6:.0f} MB"
+            f"{ROWS:,} rows in {len(shards.entries):,} shards open in {opened - began:.2f} s; "
+            f"the {len(needed)} shards of step 123,456 are known {time.perf_counter() - opened:.2f} s later; "
+            f"memory grew by {(psutil.Process().memory_info().rss - before) / 1e6:.0f} MB"
         )
         for share in (1, 0.05):
             simulate_epoch(dataset, share)

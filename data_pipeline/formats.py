@@ -3,24 +3,23 @@
 `datasets` is not used here: its readers turn "2020-01-02" into a timestamp and "NA" into None, and drop CR.
 """
 
+import bz2
 import csv
+import gzip
+import io
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
-
-import fsspec
-from zstandard import ZstdError
 
 from .errors import InputError
 
 MAX_DOCUMENT = 50_000_000  # characters; War and Peace has 3.2 million
 MAX_LINE = 7 * MAX_DOCUMENT  # JSON may spell a character as six, and a line holds other columns too
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 SUFFIXES = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -51,7 +50,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[str]:
         yield from READERS[format_of(path, options)](path, options)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); convert it or leave it out") from None
-    except (OSError, EOFError, zlib.error, ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
@@ -88,14 +87,24 @@ def _checked(text: str, where: str) -> str:
     return text
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[TextIO]:
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    # fsspec.open would read a `[` in the name as a pattern.
-    with fsspec.filesystem("file").open(
-        str(path), "rt", compression=compression, encoding="utf-8-sig", newline=""
-    ) as file:
-        yield file
+def _open_zstd(path: Path) -> Any:
+    import pyarrow  # unlike `zstandard`, it notices a file that was cut short
+
+    return pyarrow.input_stream(path, compression="zstd")
+
+
+COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+def _open(path: Path) -> TextIO:
+    opener = COMPRESSIONS.get(path.suffix.lower())
+    return io.TextIOWrapper(opener(path) if opener else path.open("rb"), encoding="utf-8-sig", newline="")
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:

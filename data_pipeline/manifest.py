@@ -1,7 +1,9 @@
 """What a dataset says about itself. The manifest is written last, so its presence means that the dataset is whole."""
 
+import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -21,6 +23,11 @@ SPLITS = ("train", "val")
 
 def checksum(content: bytes) -> str:
     return xxhash.xxh64_hexdigest(content)
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh64).hexdigest()  # type: ignore[type-var]
 
 
 class SplitCounts(BaseModel):

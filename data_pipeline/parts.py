@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -59,14 +60,11 @@ def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[
     """Runs in a worker."""
     tokenizer = _load_once(tokenizer_folder)
     kept = [text for text in texts if text]
-    streams: dict[str, list[int]] = {split: [] for split in SPLITS}
-    sizes: dict[str, list[int]] = {split: [] for split in SPLITS}
+    documents: dict[str, list[list[int]]] = {split: [] for split in SPLITS}
     for text, text_ids in zip(kept, tokenizer.encode(kept), strict=True):
-        split = split_of(text, val_fraction)
-        streams[split] += [tokenizer.bos, *text_ids, tokenizer.eos]
-        sizes[split].append(len(text_ids) + 2)
-    tokens = {split: np.array(stream, dtype) for split, stream in streams.items()}
-    lengths: dict[str, Ints] = {split: np.array(size, np.int64) for split, size in sizes.items()}
+        documents[split_of(text, val_fraction)].append([tokenizer.bos, *text_ids, tokenizer.eos])
+    tokens = {split: np.fromiter(chain.from_iterable(each), dtype) for split, each in documents.items()}
+    lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) for split, each in documents.items()}
 
     owners = np.repeat(np.arange(len(lengths["train"])), lengths["train"])
     pairs = np.unique(owners << 32 | tokens["train"])

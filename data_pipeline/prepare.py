@@ -22,16 +22,17 @@ from tqdm import tqdm
 from .errors import InputError
 from .formats import ReadOptions
 from .manifest import FORMAT, MANIFEST, SPLITS, Frequencies, Manifest, SplitCounts, checksum
+from .mds import is_written, write_index
 from .parts import Part, Stream, batches, encode
 from .processes import cores, ordered_map, worker_pool
-from .rows import Ints, Row, pack
+from .rows import Ints, pack
 from .sources import find_units
 from .tokenizer import load_tokenizer
-from .writing import SHARD_BYTES, is_written, rows_per_shard, token_dtype, write_index, write_manifest, write_rows
+from .writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, write_rows
 
 WORK = "unfinished"
 MAX_SEQ_LEN = 1 << 24
-SHARDS_PER_WORKER = 16  # with fewer, a worker takes longer to import the writer than to write
+READ_TOKENS = 1 << 20
 
 
 class Preparation:
@@ -175,15 +176,15 @@ class Preparation:
     def _write_split(self, folder: Path, streams: list[Stream]) -> None:
         shards = self._shards(folder, streams)
         missing = [] if (folder / "index.json").exists() else [s for s in shards if not is_written(folder, s.number)]
-        workers = min(self.workers, len(missing) // SHARDS_PER_WORKER)
         if missing:
-            with (
-                worker_pool(max(1, workers)) as pool,
-                _progress(f"packing {folder.name}", " shards", len(missing)) as bar,
-            ):
-                for _ in (
-                    ordered_map(pool, _Shard.write, missing, 2 * workers) if workers > 1 else map(_Shard.write, missing)
-                ):
+            with worker_pool(self.workers) as pool, _progress(f"packing {folder.name}", " shards", len(missing)) as bar:
+                # One shard is quicker written than a worker is started.
+                written = (
+                    ordered_map(pool, _Shard.write, missing, 2 * self.workers)
+                    if missing[1:]
+                    else map(_Shard.write, missing)
+                )
+                for _ in written:
                     bar.update()
         write_index(folder, len(shards))
 
@@ -212,12 +213,22 @@ class _Shard:
             offset += stop - start
         return np.concatenate([*ends, [offset]])
 
-    def rows(self) -> Iterator[Row]:
-        tokens = np.concatenate([stream.read(start, stop) for stream, start, stop in self.ranges])
-        return pack(tokens, self.ends(), self.seq_len, self.padding)
+    def tokens(self, start: int, stop: int) -> Ints:
+        pieces = []
+        for stream, first, last in self.ranges:
+            if start < last - first and stop > 0:
+                pieces.append(stream.read(first + max(0, start), min(last, first + stop)))
+            start, stop = start - (last - first), stop - (last - first)
+        return np.concatenate(pieces)
 
     def write(self) -> None:
-        write_rows(self.folder, self.number, self.rows(), self.ranges[0][0].dtype)
+        ends, stride = self.ends(), self.seq_len * max(1, READ_TOKENS // self.seq_len)
+        rows = (
+            row
+            for start in range(0, ends[-1], stride)
+            for row in pack(self.tokens(start, start + stride), ends - start, self.seq_len, self.padding)
+        )
+        write_rows(self.folder, self.number, -(-int(ends[-1]) // self.seq_len), rows, self.ranges[0][0].dtype)
 
 
 def _progress(description: str, unit: str, total: int | None = None) -> "tqdm[Never]":

@@ -96,7 +96,8 @@ def convert(path: Path) -> Tokenizer:
     texts = [piece.piece.replace("\u2581", " ") for piece in proto.pieces]
     kinds = [piece.type for piece in proto.pieces]
     backend = tokenizers.Tokenizer(_model(proto, texts))
-    backend.normalizer = _normalizer(proto.normalizer_spec)
+    symbols = [text for text, kind in zip(texts, kinds, strict=True) if kind == Piece.USER_DEFINED]
+    backend.normalizer = _normalizer(proto.normalizer_spec, symbols)
     if not any(re.search("[^ ] ", text) for text in texts):
         # No piece runs from a word into a space, so cutting there changes no id, and words can be cached.
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(" *[^ ]+"), "isolated")
@@ -105,7 +106,7 @@ def convert(path: Path) -> Tokenizer:
     backend.add_special_tokens(
         [t for t, kind in zip(texts, kinds, strict=True) if kind in (Piece.CONTROL, Piece.UNKNOWN)]
     )
-    backend.add_tokens([t for t, kind in zip(texts, kinds, strict=True) if kind == Piece.USER_DEFINED])
+    backend.add_tokens(symbols)
     return Tokenizer(backend, spec.bos_id if spec.bos_id >= 0 else spec.eos_id, spec.eos_id)
 
 
@@ -113,8 +114,8 @@ def _model(proto: Any, texts: list[str]) -> models.Model:
     spec = proto.trainer_spec
     scores = {text: piece.score for text, piece in zip(texts, proto.pieces, strict=True) if piece.type == Piece.NORMAL}
     if spec.model_type == TrainerSpec.UNIGRAM:
-        # The low score keeps text that spells "<s>" or "<0x41>" from being read as that piece.
-        return models.Unigram([(text, scores.get(text, -1e4)) for text in texts], spec.unk_id, spec.byte_fallback)
+        lowest = min(scores.values())
+        return models.Unigram([(text, scores.get(text, lowest)) for text in texts], spec.unk_id, spec.byte_fallback)
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(scores, key=lambda text: -scores[text])
@@ -125,10 +126,12 @@ def _model(proto: Any, texts: list[str]) -> models.Model:
     return models.BPE(vocabulary, merges, unk_token=texts[spec.unk_id], fuse_unk=True, byte_fallback=spec.byte_fallback)
 
 
-def _normalizer(spec: Any) -> normalizers.Normalizer | None:
+def _normalizer(spec: Any, symbols: list[str]) -> normalizers.Normalizer | None:
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
+        if symbols:  # `tokenizers` normalises these too before it looks for them, and they must get no prefix
+            steps.append(normalizers.Replace(Regex(rf"\A (?=(?:{'|'.join(map(re.escape, symbols))})\z)"), ""))
     return normalizers.Sequence(steps) if steps else None

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .manifest import checksum, damaged
+from .manifest import damaged, file_checksum
 from .storage import Cache, Downloader
 
 
@@ -73,5 +73,5 @@ class Shards:
             raise damaged(self.location, f"{name} is missing")
         if path.stat().st_size != self.size_of(shard):
             raise damaged(self.location, f"{name} has {path.stat().st_size:,} bytes, not {self.size_of(shard):,}")
-        if contents and checksum(path.read_bytes()) != self.entries[shard]["raw_data"]["hashes"]["xxh64"]:
+        if contents and file_checksum(path) != self.entries[shard]["raw_data"]["hashes"]["xxh64"]:
             raise damaged(self.location, f"{name} does not match its checksum")

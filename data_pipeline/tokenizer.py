@@ -3,6 +3,7 @@ so that training and inference cannot disagree about an id."""
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,10 +26,22 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = True  # text that spells a special token stays text
+        if isinstance(self.backend.model, tokenizers.models.Unigram):
+            self._cut_special_spellings()
         bos = self.backend.id_to_token(self.bos)
         self.backend.post_processor = tokenizers.processors.TemplateProcessing(
             single="BOS $A", pair="BOS $A BOS $B", special_tokens=[{"id": "BOS", "ids": [self.bos], "tokens": [bos]}]
         )
+
+    def _cut_special_spellings(self) -> None:
+        """A unigram model matches its whole vocabulary, "</s>" included, so cut such text after its first character."""
+        special = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+        cuts = [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(special)]
+        pattern = "|".join([*cuts, "<(?=0x[0-9A-F]{2}>)"])
+        if json.dumps(pattern, ensure_ascii=False) not in self.backend.to_str():
+            split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
+            before = [self.backend.pre_tokenizer] if self.backend.pre_tokenizer is not None else []
+            self.backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*before, split])
 
     @property
     def vocab_size(self) -> int:

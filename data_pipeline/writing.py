@@ -1,15 +1,11 @@
-"""Rows -> MDS shards, their index and the manifest."""
+"""Rows -> a dataset's shards and its manifest."""
 
-import json
-import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .atomic import new_folder, sync, write_file
+from .atomic import new_folder, write_file
 from .errors import InputError
 from .manifest import (
     FREQUENCIES,
@@ -22,6 +18,7 @@ from .manifest import (
     TokenizerInfo,
     checksum,
 )
+from .mds import write_index, write_shard
 from .rows import NO_LABEL, Row
 from .tokenizer import Tokenizer
 
@@ -37,52 +34,13 @@ def rows_per_shard(row_bytes: int, shard_bytes: int = SHARD_BYTES) -> int:
     return 1 << (max(1, shard_bytes // row_bytes).bit_length() - 1)
 
 
-def shard_name(number: int) -> str:
-    return f"shard.{number:05}.mds"
-
-
-def is_written(folder: Path, number: int) -> bool:
-    return (folder / f"{shard_name(number)}.json").exists()
-
-
-def write_shard(folder: Path, number: int, samples: Sequence[Mapping[str, NDArray[Any]]]) -> None:
-    """Write one shard, then its entry for the index beside it. Shards can be written in any order, by any process."""
-    from streaming import MDSWriter  # takes seconds
-
-    name = shard_name(number)
-    draft = folder.resolve() / f".{name}.partial"
-    shutil.rmtree(draft, ignore_errors=True)
-    columns = {column: f"ndarray:{array.dtype.name}" for column, array in samples[0].items()}
-    with MDSWriter(out=str(draft), columns=columns, hashes=["xxh64"], size_limit=None) as writer:
-        for sample in samples:
-            writer.write(dict(sample))
-    (entry,) = json.loads((draft / "index.json").read_bytes())["shards"]
-    written = draft / entry["raw_data"]["basename"]
-    sync(written)
-    written.replace(folder / name)
-    entry["raw_data"]["basename"] = name
-    write_file(folder / f"{name}.json", json.dumps(entry).encode())
-    shutil.rmtree(draft)
-
-
-def write_index(folder: Path, shards: int) -> None:
-    """Join the shards' entries into the index that mosaicml-streaming reads."""
-    folder.mkdir(parents=True, exist_ok=True)
-    entries = [folder / f"{shard_name(number)}.json" for number in range(shards)]
-    if not (folder / "index.json").exists():
-        index = {"version": 2, "shards": [json.loads(entry.read_bytes()) for entry in entries]}
-        write_file(folder / "index.json", json.dumps(index, sort_keys=True).encode())
-    for entry in entries:
-        entry.unlink(missing_ok=True)
-
-
-def write_rows(folder: Path, number: int, rows: Iterable[Row], dtype: str) -> None:
+def write_rows(folder: Path, number: int, count: int, rows: Iterable[Row], dtype: str) -> None:
     types = {"tokens": dtype, "lengths": "uint32", "prompts": "uint32", "labels": "int32"}
-    samples = [
+    samples = (
         {column: array.astype(types[column], copy=False) for column, array in vars(row).items() if array is not None}
         for row in rows
-    ]
-    write_shard(folder, number, samples)
+    )
+    write_shard(folder, number, count, samples)
 
 
 def write_manifest(
@@ -132,7 +90,8 @@ def write_dataset(
                 _check_row(row, train[0], vocab_size, f"{split} row {number}")
             starts = range(0, len(rows), shard_rows)
             for number, start in enumerate(starts):
-                write_rows(draft / split, number, rows[start : start + shard_rows], dtype)
+                part = rows[start : start + shard_rows]
+                write_rows(draft / split, number, len(part), part, dtype)
             write_index(draft / split, len(starts))
             tokens, documents = sum(int(row.lengths.sum()) for row in rows), sum(len(row.lengths) for row in rows)
             splits[split] = SplitCounts(rows=len(rows), tokens=tokens, documents=documents)

@@ -14,6 +14,7 @@ from test_sources import SAME, TEXTS, save
 from data_pipeline import prepare, sources
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
+from data_pipeline.mds import write_index, write_shard
 from data_pipeline.prepare import Preparation
 from data_pipeline.rows import Row, pack
 from data_pipeline.tokenizer import Tokenizer
@@ -53,7 +54,7 @@ def test_documents_come_back_exactly_and_untidy_files_give_the_same_shards(tmp_p
 
 def test_workers_ranks_and_file_boundaries_do_not_change_the_shards(tmp_path, tokenizer_dir, text_data, monkeypatch):
     monkeypatch.setattr(sources, "UNIT_BYTES", 1)
-    monkeypatch.setattr(prepare, "SHARDS_PER_WORKER", 1)
+    monkeypatch.setattr(prepare, "READ_TOKENS", 40)
     for number, (start, stop) in enumerate([(0, 1), (1, 1), (1, 170), (170, 300)]):
         save_jsonl(save(tmp_path / "in" / f"{number}.jsonl", ""), words(300)[start:stop])
     job = preparation(tmp_path / "in", tokenizer_dir, tmp_path / "out", workers=2)
@@ -69,8 +70,8 @@ def test_workers_ranks_and_file_boundaries_do_not_change_the_shards(tmp_path, to
 
 def test_a_killed_preparation_leaves_no_worker_and_resumes(tmp_path, tokenizer_dir):
     corpus = save_jsonl(tmp_path / "corpus.jsonl", words(8000))
-    command = ["data", "prepare", corpus, "--tokenizer", tokenizer_dir, "--seq-len", 512, "--shard-mb", 0.125, "--out"]
-    Preparation([str(corpus)], str(tokenizer_dir), 512, tmp_path / "whole", shard_bytes=2**17).run()
+    command = ["data", "prepare", corpus, "--tokenizer", tokenizer_dir, "--seq-len", 512, "--shard-mb", 2**-8, "--out"]
+    Preparation([str(corpus)], str(tokenizer_dir), 512, tmp_path / "whole", shard_bytes=2**12).run()
     out = tmp_path / "killed"
     for sign in ("unfinished/*/progress", "train/shard.00001.mds.json"):
         process = subprocess.Popen([FORESIGHT, *map(str, command), out], stderr=subprocess.PIPE, text=True)
@@ -80,7 +81,7 @@ def test_a_killed_preparation_leaves_no_worker_and_resumes(tmp_path, tokenizer_d
         wait_until(lambda: all(map(gone, workers)), 10)  # noqa: B023
         assert not (out / "manifest.json").exists()
     assert "documents were already read" in process.stderr.read()
-    Preparation([str(corpus)], str(tokenizer_dir), 512, out, workers=1, shard_bytes=2**17).run()
+    Preparation([str(corpus)], str(tokenizer_dir), 512, out, workers=1, shard_bytes=2**12).run()
     assert contents(out) == contents(tmp_path / "whole")
 
 
@@ -113,6 +114,19 @@ def test_the_manifests_counts_are_those_of_the_rows(text_data, tokenizer):
     assert frequencies.documents.tolist() == [sum(token in ids for ids in documents) for token in range(307)]
     lengths = np.concatenate([shards[row]["lengths"] for row in range(counts.rows)])
     assert frequencies.targets.tolist() == np.bincount(lengths - 1, minlength=17).tolist()
+
+
+def test_our_writer_gives_the_bytes_of_mosaicml_streamings(tmp_path):
+    from streaming import MDSWriter
+
+    samples = [{"b": np.arange(n, dtype="uint32"), "a": np.ones((3, n), "float16")} for n in (1, 255, 256, 65_536)]
+    columns = {"b": "ndarray:uint32", "a": "ndarray:float16"}
+    with MDSWriter(out=str(tmp_path / "theirs"), columns=columns, hashes=["xxh64"], size_limit=None) as writer:
+        for sample in samples:
+            writer.write(sample)
+    write_shard(tmp_path / "ours", 0, len(samples), samples)
+    write_index(tmp_path / "ours", 1)
+    assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
 
 
 def test_mosaicml_streaming_itself_reads_the_shards(text_data):

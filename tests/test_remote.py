@@ -36,7 +36,7 @@ def bucket(monkeypatch, text_data):
 
 def shard_bytes(folder):
     total = 0
-    for file in folder.glob("**/*.mds"):
+    for file in folder.glob("*/*/*.mds"):
         try:  # noqa: SIM105
             total += file.stat().st_size
         except FileNotFoundError:
@@ -46,7 +46,7 @@ def shard_bytes(folder):
 
 def test_training_through_a_cache_smaller_than_the_dataset_equals_training_from_disk(tmp_path, bucket, text_data):
     local = Job(tmp_path / "local", text_data, "parallel.dp=2 train.steps=6 validation.rows=8")
-    limit = shard_bytes(text_data) // 3
+    limit = sum(file.stat().st_size for file in text_data.rglob("*.mds")) // 3
     remote = local.but(
         f"data.path=s3://corpora/text data.cache_dir={tmp_path}/cache data.cache_limit={limit}", tmp_path / "s3"
     )
@@ -76,7 +76,7 @@ def test_shards_arrive_ahead_of_need(tmp_path, bucket):
     loader = Loader(mixture, order, range(1), last_step=10)
     loader.train(1)
     assert len(needed) > 3
-    wait_until(lambda: {int(file.name.split(".")[1]) for file in tmp_path.glob("**/*.mds")} == needed, 30)
+    wait_until(lambda: {int(file.name.split(".")[1]) for file in tmp_path.glob("*/*/*.mds")} == needed, 30)
     loader.close()
 
 

@@ -7,7 +7,6 @@ import json
 
 import pyarrow.parquet
 import pytest
-import zstandard
 
 from data_pipeline import formats
 from data_pipeline.errors import InputError
@@ -29,6 +28,10 @@ def parquet(columns):
     return buffer.getvalue()
 
 
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
 def read(*sources, **options):
     units = find_units([str(source) for source in sources], ReadOptions(**options))
     return [text for unit in units for text in unit.documents() if text]
@@ -47,7 +50,7 @@ SAME = {
     "empty texts.jsonl": '{"text": ""}\n' + JSONL + BOM + '{"text": null}\n',
     "columns.ndjson": "".join(json.dumps({f"extra{n}": [n], "text": text}) + "\n" for n, text in enumerate(TEXTS)),
     "données [1]/é.json.gz": gzip.compress(JSONL.encode()),
-    "two frames.jsonl.zst": zstandard.compress(JSONL[:40].encode()) + zstandard.compress(JSONL[40:].encode()),
+    "two frames.jsonl.zst": zstd(JSONL[:40].encode()) + zstd(JSONL[40:].encode()),
     "clean.csv": table([["text"], *([text] for text in TEXTS)]),
     "excel.csv": BOM + table([[], ["id", " text", ""], *([n, text, ""] for n, text in enumerate(TEXTS)), ["", "", ""]]),
     "tabs.tsv": table([["text", "id"], *([text, 1] for text in TEXTS)], delimiter="\t"),
@@ -69,7 +72,7 @@ BROKEN = {
     "latin.txt": ("café".encode("latin-1"), "is not UTF-8"),
     "wide.txt": ("abc".encode("utf-16-le"), "is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "cannot be read"),
-    "cut.jsonl.zst": (zstandard.compress(JSONL.encode() * 9000)[:-20], "cannot be read"),
+    "cut.jsonl.zst": (zstd(JSONL.encode() * 9000)[:-20], "cannot be read"),
     "semicolons.csv": ("id;text\n1;a", r"no column 'text', only \['id;text'\]"),
     "comma.csv": ("text\none, two", "line 2: 2 cells under a header of 1"),
     "quote.csv": ('text\n"one\ntwo', "line 3: unexpected end of data"),

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from pydantic import BaseModel
 from torch import nn
 
 from data_pipeline.errors import InputError
+from data_pipeline.manifest import checksum, file_checksum
 
 from ..model.config import LlamaConfig
 from ..parallel.layers import placements
@@ -42,11 +42,7 @@ class FileInfo(BaseModel):
 
     @classmethod
     def of(cls, path: Path) -> "FileInfo":
-        digest = xxhash.xxh64()
-        with path.open("rb") as file:
-            while block := file.read(1 << 24):
-                digest.update(block)
-        return cls(bytes=path.stat().st_size, xxh64=digest.hexdigest())
+        return cls(bytes=path.stat().st_size, xxh64=file_checksum(path))
 
 
 class Record(BaseModel):
@@ -96,7 +92,7 @@ class Checkpoint:
 
     @property
     def id(self) -> str:
-        return xxhash.xxh64_hexdigest("".join(info.xxh64 for info in self.record.files.values()).encode())
+        return checksum("".join(info.xxh64 for info in self.record.files.values()).encode())
 
     @property
     def finished(self) -> bool:

@@ -17,8 +17,9 @@ from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 from data_pipeline.loader import Loader
 from data_pipeline.manifest import SPLITS, checksum
+from data_pipeline.mds import is_written, write_index, write_shard
 from data_pipeline.shards import Shards
-from data_pipeline.writing import is_written, rows_per_shard, write_index, write_shard
+from data_pipeline.writing import rows_per_shard
 
 from ..checkpoint.store import WEIGHT, Checkpoint, load_weights
 from ..model.batch import Batch
@@ -160,7 +161,7 @@ def _compute(run: Run, checkpoint: Checkpoint, work: list[tuple[Store, int]], de
         batches = (Batch.unpack(part.to(device)) for part in rows.split(run.recipe.train.micro_batch))
         # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
         states = np.concatenate([teacher.advance(batch).half().cpu().numpy() for batch in batches])
-        write_shard(store.folder, shard, [{"states": row} for row in states])
+        write_shard(store.folder, shard, len(states), [{"states": row} for row in states])
 
 
 def load_teacher(
