@@ -13,6 +13,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -23,11 +24,13 @@ MAX_LINE = 7 * MAX_DOCUMENT  # JSON may spell a character as six, and a line hol
 SUFFIXES = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".jl": "jsonl",
     ".json": "jsonl",
     ".parquet": "parquet",
     ".csv": "csv",
     ".tsv": "tsv",
 }
+DELIMITERS = {"csv": ",", "csv-semicolon": ";", "tsv": "\t", "tsv-plain": "\t"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class ReadOptions:
 
 def format_of(path: Path, options: ReadOptions) -> str:
     plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    plain = plain.with_suffix("") if plain.suffix[1:].isdecimal() else plain  # a piece from `split`
     return options.format or SUFFIXES.get(plain.suffix.lower(), "text")
 
 
@@ -115,20 +119,22 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
+    if options.column != ReadOptions.column:
+        raise InputError(f"{path} is read as plain text, which has no column {options.column!r}; set --format")
     with _open(path) as file:
+        if "\0" in (rest := file.read(1024)):
+            raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes); convert it or leave it out")
         if options.separator is None:
-            text = file.read(MAX_DOCUMENT + 1)
-            if "\0" in text[:1024]:
-                raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes); convert it or leave it out")
-            yield _checked(text, str(path))
+            yield _checked(rest + file.read(MAX_DOCUMENT), str(path))
             return
-        separator = re.compile(r"\r?\n".join(map(re.escape, options.separator.split("\n"))))
-        rest = ""
+        separator = re.compile(r"\r?\n".join(map(re.escape, re.split("\r?\n", options.separator))))
         while more := file.read(max(1 << 20, len(rest))):
             *documents, rest = separator.split(rest + more)
             yield from (_checked(text, str(path)) for text in documents)
             _checked(rest, str(path))
-        if rest:
+        *documents, rest = separator.split(rest)
+        yield from documents
+        if rest.strip("\r\n"):  # the line break that ends a file is no document
             yield rest
 
 
@@ -143,21 +149,33 @@ def _read_jsonl(path: Path, options: ReadOptions) -> Iterator[str]:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                cause = "it starts an array" if line.startswith("[") else cause
                 raise InputError(f"{where}: not valid JSON ({cause}); each line must hold one object") from None
             yield text_of(record, options.column, where)
 
 
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
     csv.field_size_limit(MAX_DOCUMENT)
+    kind = format_of(path, options)
     with _open(path) as file:
+        first = file.readline(MAX_LINE)
         table = csv.reader(
-            _lines(file, path), delimiter="\t" if format_of(path, options) == "tsv" else ",", strict=True
+            chain([first], _lines(file, path)),
+            delimiter=DELIMITERS[kind],
+            quoting=csv.QUOTE_NONE if kind == "tsv-plain" else csv.QUOTE_MINIMAL,
+            skipinitialspace=f"{DELIMITERS[kind]} " in first,  # typed by hand, as the header shows
+            strict=True,
         )
         try:
             header = next(([name.strip() for name in cells] for cells in table if "".join(cells).strip()), None)
             if header is None:
                 return
             if options.column not in header:
+                if len(header) == 1:
+                    raise InputError(
+                        f"{path}: the first row, {header[0][:100]!r}, is no header with a column {options.column!r}; "
+                        "remove any rows above the header, or set --text-column or --format (tsv, csv-semicolon)"
+                    )
                 raise _no_column(str(path), options.column, header)
             if header.count(options.column) > 1:
                 raise InputError(f"{path}: more than one column is named {options.column!r}; rename the others")
@@ -165,12 +183,13 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
             for cells in table:
                 if not "".join(cells).strip():
                     yield from [""] if any(cells) or len(cells) == len(header) else []
-                elif len(cells) <= column or any(cells[len(header) :]):
+                elif len(cells) <= column or len(cells) > len(header):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}; is a quote missing?")
                 else:
                     yield cells[column]
         except csv.Error as error:
-            raise InputError(f"{path}, line {table.line_num}: {error}") from None
+            advice = "; if its quotes are plain text, use --format tsv-plain" * (kind == "tsv")
+            raise InputError(f"{path}, line {table.line_num}: {error}{advice}") from None
 
 
 def _read_parquet(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -190,7 +209,6 @@ def _read_parquet(path: Path, options: ReadOptions) -> Iterator[str]:
 READERS: dict[str, Callable[[Path, ReadOptions], Iterator[str]]] = {
     "text": _read_text,
     "jsonl": _read_jsonl,
-    "csv": _read_table,
-    "tsv": _read_table,
+    **dict.fromkeys(DELIMITERS, _read_table),
     "parquet": _read_parquet,
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .dataset import Dataset
 from .errors import InputError
-from .order import Order, Subset
+from .order import Order, Ranges, Subset
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Mixture:
     def seq_len(self) -> int:
         return self.sources[0].dataset.manifest.seq_len
 
-    def order(self, global_batch: int, seed: int) -> Order:
-        return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed)
+    def order(self, global_batch: int, seed: int, skipped: Ranges = ()) -> Order:
+        return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed, skipped)
 
     def usage(self, order: Order, steps: int) -> dict[str, Usage]:
         """What the first `steps` steps take from each source. Tokens are whole rows, less a whole dataset's padding."""

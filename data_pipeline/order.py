@@ -6,6 +6,7 @@ Changing anything here changes what a resumed run reads.
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,15 @@ from numpy.typing import NDArray
 MIN_BLOCKS = 1024  # a smaller dataset gets blocks smaller than its shards, down to single rows
 WINDOW_BLOCKS = 4
 PERIOD = 720_720  # of a mixture's pattern; it has many divisors, so that simple weights are met exactly
+
+Ranges = Sequence[tuple[int, int]]  # each from its first to its last, in rising order
+
+
+def batch_at(step: int, skipped: Ranges) -> int:
+    for first, last in skipped:
+        if step >= first:
+            step += last - first + 1
+    return step
 
 
 def permutation(size: int, *key: int | str) -> NDArray[np.int64]:
@@ -85,8 +95,11 @@ class Order:
     batch is mixed by weight, and every slot keeps to its own lane in every source.
     """
 
-    def __init__(self, subsets: Sequence[Subset], weights: Sequence[float], slots: int, seed: int) -> None:
-        self.slots = slots
+    def __init__(
+        self, subsets: Sequence[Subset], weights: Sequence[float], slots: int, seed: int, skipped: Ranges = ()
+    ) -> None:
+        """Step n takes batch n, but for the `skipped` batches: the later ones move up."""
+        self.slots, self.skipped = slots, skipped
         self.lanes = [
             Lanes(len(subset), subset.block, slots, ("order", seed, source)) for source, subset in enumerate(subsets)
         ]
@@ -98,13 +111,17 @@ class Order:
 
     def pick(self, step: int, slot: int) -> tuple[int, int]:
         """The source, and the index in its subset, for a step counted from 1."""
-        source = int(self._pattern[(slot + step - 1) % len(self._pattern)])
-        return source, self.lanes[source].index(self._turns(source, slot, step - 1), slot)
+        batch = batch_at(step, self.skipped)
+        source = int(self._pattern[(slot + batch - 1) % len(self._pattern)])
+        return source, self.lanes[source].index(self._turns(source, slot, batch - 1), slot)
 
     def usage(self, source: int, steps: int) -> tuple[int, int]:
-        """The rows that the first `steps` steps draw from a source: in all, and distinct ones."""
-        lanes = self.lanes[source]
-        turns = [self._turns(source, slot, steps) for slot in range(self.slots)]
+        """The rows that the first `steps` steps draw from a source: in all, and distinct ones.
+
+        Rows that were skipped in the first epoch count as unseen until the second has ended.
+        """
+        lanes, batches = self.lanes[source], batch_at(steps, self.skipped)
+        turns = [self._turns(source, slot, batches) for slot in range(self.slots)]
         first_epoch = [len(range(slot, lanes.size, self.slots)) for slot in range(self.slots)]
         distinct = sum(map(min, turns, first_epoch))
         if distinct < min(sum(turns), lanes.size):
@@ -113,7 +130,13 @@ class Order:
             unseen = {lanes.index(turn, slot) for slot, (taken, due) in spans for turn in range(taken, due)}
             early = {lanes.index(turn, slot) for slot, (taken, due) in spans for turn in range(due, taken)}
             distinct += len(unseen & early)
-        return sum(turns), distinct
+        drawn = sum(turns)
+        for (first, last), (slot, due) in product(self.skipped, enumerate(first_epoch)):
+            if last < batches:
+                start, stop = self._turns(source, slot, first - 1), self._turns(source, slot, last)
+                drawn -= stop - start
+                distinct -= (min(stop, due) - min(start, due)) * (sum(turns) < 2 * lanes.size)
+        return drawn, distinct
 
     def _turns(self, source: int, slot: int, steps: int) -> int:
         """How often `slot` draws from `source` in the first `steps` steps."""

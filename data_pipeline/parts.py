@@ -1,11 +1,11 @@
 """The first pass of `data prepare`: one unit of a source -> its stream of tokens, on disk, resumable at any point."""
 
 import os
+import struct
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -60,11 +60,13 @@ def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[
     """Runs in a worker."""
     tokenizer = _load_once(tokenizer_folder)
     kept = [text for text in texts if text]
-    documents: dict[str, list[list[int]]] = {split: [] for split in SPLITS}
+    documents: dict[str, list[bytes]] = {split: [] for split in SPLITS}
     for text, text_ids in zip(kept, tokenizer.encode(kept), strict=True):
-        documents[split_of(text, val_fraction)].append([tokenizer.bos, *text_ids, tokenizer.eos])
-    tokens = {split: np.fromiter(chain.from_iterable(each), dtype) for split, each in documents.items()}
-    lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) for split, each in documents.items()}
+        # Of the ways from Python's integers to an array, this is the quickest.
+        packed = struct.pack(f"{len(text_ids) + 2}I", tokenizer.bos, *text_ids, tokenizer.eos)
+        documents[split_of(text, val_fraction)].append(packed)
+    tokens = {split: np.frombuffer(b"".join(each), np.uint32).astype(dtype) for split, each in documents.items()}
+    lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) // 4 for split, each in documents.items()}
 
     owners = np.repeat(np.arange(len(lengths["train"])), lengths["train"])
     pairs = np.unique(owners << 32 | tokens["train"])

@@ -26,11 +26,12 @@ from .mds import is_written, write_index
 from .parts import Part, Stream, batches, encode
 from .processes import cores, ordered_map, worker_pool
 from .rows import Ints, pack
-from .sources import find_units
+from .sources import describe, find_units
 from .tokenizer import load_tokenizer
 from .writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, write_rows
 
 WORK = "unfinished"
+PLAN = "foresight-plan"  # marks the work folder as ours, and names all the parts that the ranks were given
 MAX_SEQ_LEN = 1 << 24
 READ_TOKENS = 1 << 20
 
@@ -55,7 +56,7 @@ class Preparation:
             raise InputError(f"the validation fraction must be at least 0 and below 1, not {val_fraction}")
         if (out / MANIFEST).exists():
             raise InputError(f"{out} already holds a dataset; remove it or choose another folder")
-        if out.exists() and not (out / WORK).is_dir() and (not out.is_dir() or any(out.iterdir())):
+        if not (out / WORK / PLAN).exists() and (out.is_file() or any(path != out / WORK for path in out.rglob("*"))):
             raise InputError(f"{out} already exists and is not empty; remove it or choose another folder")
         options = options or ReadOptions()
         self.units = find_units(sources, options, exclude=out)
@@ -80,7 +81,9 @@ class Preparation:
         mine = range(rank, len(self.units), ranks)
         if not self.tokenizer.lossless:
             _say(f"Tokenizer {self.tokenizer_name} alters some text, so documents may not decode to their originals.")
+        _say(describe(self.units))
         (self.out / WORK).mkdir(parents=True, exist_ok=True)
+        (self.out / WORK / PLAN).write_text(checksum(repr(self.keys).encode()))
         with (
             tempfile.TemporaryDirectory(dir=self.out / WORK) as folder,
             worker_pool(self.workers) as pool,
@@ -114,6 +117,8 @@ class Preparation:
             empty += part.empty_documents
             for split in SPLITS:
                 streams[split].append(part.stream(split))
+        if (self.out / WORK / PLAN).read_text() != checksum(repr(self.keys).encode()):
+            raise InputError("the ranks were given more sources than the merge; give it the same ones")
         if empty:
             _say(f"Skipped {empty:,} empty document{'s' * (empty > 1)}.")
         splits = {split: self._count(streams[split]) for split in SPLITS}

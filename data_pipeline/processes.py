@@ -6,8 +6,10 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import TypeVar
+
+from .errors import InputError
 
 PR_SET_PDEATHSIG = 1
 Task = TypeVar("Task")
@@ -53,6 +55,10 @@ def ordered_map(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenExecutor:
+        raise InputError(
+            "a worker was killed (out of memory?); run the command again to go on, perhaps with fewer --workers"
+        ) from None
     finally:
         for future in pending:
             future.cancel()

@@ -3,6 +3,8 @@
 import glob
 import os
 import sysconfig
+import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 from .errors import InputError
 from .formats import ReadOptions, format_of, read_file, text_of
+from .manifest import checksum
 
 HUB_PREFIX = "hf:"
 STDLIB = "python-stdlib"
@@ -36,16 +39,47 @@ class HubUnit:
     stream: Any  # a datasets.IterableDataset
     index: int
     options: ReadOptions
+    version: str  # of the whole dataset
+    file: str | None = None  # its URL, if it is of a kind whose text `datasets` would change
 
     def documents(self) -> Iterator[str]:
-        for number, record in enumerate(self.stream.shard(self.stream.num_shards, self.index), 1):
-            yield text_of(record, self.options.column, f"{self.name}, file {self.index + 1}, row {number}")
+        where = f"{self.name}, file {self.index + 1}"
+        try:
+            yield from self._download(self.file) if self.file else self._stream(where)
+        except (OSError, ValueError, TypeError) as error:  # pyarrow's errors are of these kinds too
+            raise InputError(f"{where} cannot be read: {' '.join(str(error).split())}") from None
 
     def signature(self) -> str:
-        return repr((self.name, self.index, self.stream.num_shards))
+        return repr((self.name, self.index, self.version))
+
+    def _stream(self, where: str) -> Iterator[str]:
+        for number, record in enumerate(self.stream.shard(self.stream.num_shards, self.index), 1):
+            yield text_of(record, self.options.column, f"{where}, row {number}")
+
+    def _download(self, url: str) -> Iterator[str]:
+        from fsspec.core import url_to_fs
+
+        system, name = url_to_fs(url)
+        with tempfile.TemporaryDirectory() as folder:
+            system.get_file(name, str(path := Path(folder) / Path(name).name))
+            try:
+                yield from read_file(path, self.options)
+            except InputError as error:
+                raise InputError(str(error).replace(str(path), url)) from None
 
 
 Unit = FileUnit | HubUnit
+
+
+def describe(units: Sequence[Unit]) -> str:
+    """So that a file which is read as the wrong kind does not go unnoticed."""
+    kinds = Counter("from the hub" for unit in units if isinstance(unit, HubUnit))
+    for unit in units:
+        if isinstance(unit, FileUnit):
+            kinds.update(
+                f"as {format_of(path, unit.options)}" if path.stat().st_size else "empty" for path in unit.paths
+            )
+    return f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
 
 
 def find_units(sources: Sequence[str], options: ReadOptions, exclude: Path | None = None) -> list[Unit]:
@@ -54,6 +88,8 @@ def find_units(sources: Sequence[str], options: ReadOptions, exclude: Path | Non
     seen: set[Path] = set()
     for source in sources:
         if source.startswith(HUB_PREFIX):
+            if sources.count(source) > 1:
+                raise InputError(f"{source} is named twice, which would repeat its documents; name it once")
             units += _hub_units(source, options)
             continue
         paths = _stdlib_files() if source == STDLIB else _local_files(source, options, exclude)
@@ -85,16 +121,21 @@ def _local_files(source: str, options: ReadOptions, exclude: Path | None) -> lis
         raise InputError(f"{source} is a pipe or a device, which cannot be resumed; save it to a file first")
     pattern = f"{glob.escape(str(named))}{os.sep}**" if named.is_dir() else str(named)
     # Unlike pathlib's, this glob leaves hidden files out.
-    paths = sorted(path for name in glob.glob(pattern, recursive=True) if (path := Path(name)).is_file())  # noqa: PTH207
+    found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    for path in found:
+        if not os.access(path, os.R_OK):
+            raise InputError(f"{path} cannot be read: it is a broken link, or you lack permission; mend or move it")
+    paths = [path for path in found if path.is_file()]
     if exclude is not None:
         paths = [path for path in paths if not path.resolve().is_relative_to(exclude.resolve())]
     if not paths:
-        raise InputError(f"{source}: no such file, and no files found under it (for a hub dataset, write hf:NAME)")
+        advice = "in a pattern, write [ as [[]" if "[" in source else "for a hub dataset, write hf:NAME"
+        raise InputError(f"{source}: no such file, and no files found under it ({advice})")
     kinds = {format_of(path, options) == "text": path for path in paths}
-    if named.is_dir() and len(kinds) > 1:
+    if len(kinds) > 1:
         raise InputError(
             f"{source} holds both tables ({kinds[False].name}) and other files ({kinds[True].name}); choose with a "
-            f"pattern such as '{named}/**/*{kinds[False].suffix}', or read them all as text with --format text"
+            f"pattern such as '{kinds[False].parent}/*{kinds[False].suffix}', or read all as text with --format text"
         )
     return paths
 
@@ -113,7 +154,14 @@ def _hub_units(source: str, options: ReadOptions) -> list[HubUnit]:
 
     name = source.removeprefix(HUB_PREFIX)
     try:
-        stream = datasets.load_dataset(name, options.hub_config, split=options.hub_split, streaming=True)
-    except (OSError, ValueError) as error:
+        builder = datasets.load_dataset_builder(name, options.hub_config)
+        stream = builder.as_streaming_dataset(options.hub_split)
+    except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{source} cannot be opened: {' '.join(str(error).split())}") from None
-    return [HubUnit(source, stream, index, options) for index in range(stream.num_shards)]
+    config = builder.config
+    files = list((config.data_files or {}).get(options.hub_split, []))  # on the hub, their URLs name the revision
+    version = checksum(repr((files, stream.num_shards)).encode())
+    plain = getattr(config, "field", None) is None and getattr(config, "sep", ",") in (",", "\t")
+    if files and plain and all(format_of(Path(file), options) not in ("text", "parquet") for file in files):
+        return [HubUnit(source, None, index, options, version, file) for index, file in enumerate(files)]
+    return [HubUnit(source, stream, index, options, version) for index in range(stream.num_shards)]

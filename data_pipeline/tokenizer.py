@@ -13,7 +13,7 @@ import tokenizers
 from .errors import InputError
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
-PROBE = "  def f():\r\n\treturn 'ﬁ É'  # 日本語 🙂 \n\n"
+PROBE = "  def f():\r\n\treturn 'ﬁ É e\u0301 \u212b'  # 日本語 🙂 \n\n"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Tokenizer:
     def __post_init__(self) -> None:
         self.backend.no_truncation()
         self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        if plain := [added[each].content for each in (self.bos, self.eos) if each in added and not added[each].special]:
+            self.backend.add_special_tokens(plain)
         self.backend.encode_special_tokens = True  # text that spells a special token stays text
         if isinstance(self.backend.model, tokenizers.models.Unigram):
             self._cut_special_spellings()
@@ -84,7 +87,10 @@ class Tokenizer:
 
     @classmethod
     def from_saved(cls, folder: Path) -> "Tokenizer":
-        backend = tokenizers.Tokenizer.from_file(str(folder / FILES[0]))
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(folder / FILES[0]))
+        except Exception as error:  # it raises no narrower kind
+            raise InputError(f"tokenizer {folder}: {FILES[0]} cannot be read ({error}); copy it again") from None
         config = json.loads((folder / FILES[1]).read_bytes())
         return cls(backend, backend.token_to_id(config["bos_token"]), backend.token_to_id(config["eos_token"]))
 
@@ -100,6 +106,10 @@ def load_tokenizer(name: str) -> Tokenizer:
         return convert(path)
     if (path / MODEL_FILE).is_file() and not (path / FILES[0]).is_file():
         return convert(path / MODEL_FILE)
+    if (path / FILES[0]).is_file() and not any((path / name).is_file() for name in (FILES[1], "config.json")):
+        raise InputError(
+            f"tokenizer {name}: {FILES[1]}, which names BOS and EOS, is missing; copy it beside {FILES[0]}"
+        )
     if all((path / file).is_file() for file in FILES):
         config = json.loads((path / FILES[1]).read_bytes())
         plain = all(isinstance(config.get(key), str) for key in ("bos_token", "eos_token"))

@@ -169,3 +169,14 @@ def test_a_damaged_dataset_is_refused_by_name_before_training(tmp_path, text_dat
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     with pytest.raises(InputError, match=f"dataset {tmp_path / 'copy'}.* {message}|/{message}"):
         Job(tmp_path / "run", tmp_path / "copy").plan()
+
+
+def test_a_merge_with_fewer_sources_and_a_folder_of_the_users_are_refused(tmp_path, corpus, tokenizer_dir):
+    sources = [str(corpus), str(save_jsonl(tmp_path / "more.jsonl", ["more"]))]
+    Preparation(sources, str(tokenizer_dir), 16, tmp_path / "out", workers=1).tokenize()
+    with pytest.raises(InputError, match="more sources than the merge"):
+        Preparation(sources[:1], str(tokenizer_dir), 16, tmp_path / "out").merge()
+    (tmp_path / "mine" / "unfinished").mkdir(parents=True)
+    (tmp_path / "mine" / "unfinished" / "novel.txt").touch()
+    with pytest.raises(InputError, match="already exists and is not empty"):
+        Preparation(sources, str(tokenizer_dir), 16, tmp_path / "mine")

@@ -73,7 +73,7 @@ BROKEN = {
     "wide.txt": ("abc".encode("utf-16-le"), "is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "cannot be read"),
     "cut.jsonl.zst": (zstd(JSONL.encode() * 9000)[:-20], "cannot be read"),
-    "semicolons.csv": ("id;text\n1;a", r"no column 'text', only \['id;text'\]"),
+    "semicolons.csv": ("id;text\n1;a", "first row, 'id;text', is no header"),
     "comma.csv": ("text\none, two", "line 2: 2 cells under a header of 1"),
     "quote.csv": ('text\n"one\ntwo', "line 3: unexpected end of data"),
     "column.parquet": (parquet({"body": ["a"]}), r"no column 'text', only \['body'\]"),
@@ -136,3 +136,38 @@ def test_a_dataset_repository_streams_by_config_and_split(tmp_path, monkeypatch)
     assert read(f"hf:{tmp_path}", column="body", hub_config="en", hub_split="test") == TEXTS
     with pytest.raises(InputError, match="cannot be opened"):
         read(f"hf:{tmp_path}", hub_config="de")
+
+
+def documents_in(source, **options):
+    return [text for unit in find_units([str(source)], ReadOptions(**options)) for text in unit.documents()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"opens\n2\tis 5"\n', {"format": "tsv-plain"}, ['"opens', 'is 5"']),
+        ("a.csv", 'id;text\n1;"a; b"\n', {"format": "csv-semicolon"}, ["a; b"]),
+        ("a.csv", 'id, text\n1, "a, b"\n', {}, ["a, b"]),
+        ("a.csv", "id,text\n1, indented\n", {}, [" indented"]),
+        ("a.jsonl.00", '{"text": "a"}\n', {}, ["a"]),
+        ("a.txt", "a<|end|>b<|end|>\n", {"separator": "<|end|>"}, ["a", "b"]),
+        ("a.txt", "a\r\n\r\nb\n\nc", {"separator": "\r\n\r\n"}, ["a", "b", "c"]),
+    ],
+)
+def test_dialects(tmp_path, name, content, options, expected):
+    (tmp_path / name).write_bytes(content.encode())
+    assert documents_in(tmp_path / name, **options) == expected
+
+
+def test_text_that_would_be_lost_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text,source\n1,Hello, world,\n")
+    with pytest.raises(InputError, match="4 cells under a header of 3"):
+        documents_in(tmp_path)
+    (tmp_path / "b.csv").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match=r"b\.csv cannot be read"):
+        documents_in(tmp_path)
+
+
+def test_a_hub_datasets_text_is_not_reinterpreted(tmp_path):
+    (tmp_path / "train.csv").write_text("text\nNA\nnull\n2020-01-02\n")
+    assert documents_in(f"hf:{tmp_path}") == ["NA", "null", "2020-01-02"]
