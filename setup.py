@@ -12,5 +12,6 @@ setup(
         "data_pipeline": ["py.typed"],
         "megatron_ext": ["py.typed"],
         "megatron_ext.recipes": ["*.yaml"],
+        "megatron_ext.slurm": ["*.sbatch"],
     },
 )

@@ -12,15 +12,18 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
+from megatron_ext.checkpoint.export import export_run
 from megatron_ext.checkpoint.store import Checkpoint, folder_name
 from megatron_ext.config.loading import load_recipe
 from megatron_ext.parallel.mesh import on_rank_zero
 from megatron_ext.training.job import check_before_data, plan_job
+from megatron_ext.training.stopping import StopRequest
 from megatron_ext.training.world import Place, fit_to_world, join
 
 TESTS = Path(__file__).parent
@@ -74,7 +77,8 @@ def _train(jobs):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         for job in jobs:
             if not (planned := on_rank_zero(job.plan)).done:
-                run_job(planned, torch.device("cpu"))
+                run_job(planned, torch.device("cpu"), StopRequest())
+                on_rank_zero(partial(export_run, job.folder))
     return printed.getvalue()
 
 

@@ -44,8 +44,8 @@ def test_both_stages_run_resume_and_leave_the_teacher_pinned(tmp_path, text_data
         longer.but("teacher.train.steps=8").plan()
     with pytest.raises(InputError, match=r"teacher.model.layers: 1 -> 2"):
         longer.but("teacher.model.layers=2").plan()
-    shutil.rmtree(again.folder / "checkpoints")
-    assert again.but("train.steps=9").plan().stage_one is None
+    shutil.copytree(teacher.folder, tmp_path / "unbegun" / "teacher")
+    assert job.but("train.steps=9", tmp_path / "unbegun").plan().stage_one is None
     shutil.rmtree(teacher.folder)
     with pytest.raises(InputError, match="does not hold the teacher that this run began with"):
         longer.plan()

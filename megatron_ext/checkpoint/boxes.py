@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from data_pipeline.errors import InputError
@@ -47,6 +48,14 @@ def boxes_of(flat: Tensor, start: int, shape: Index, origin: Index) -> Iterator[
             taken = len(flat) // row_size * row_size
             yield (origin[0] + row, *origin[1:]), flat[:taken].view(-1, *shape[1:])
         flat, start = flat[taken:], start + taken
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """With the permissions of any other new file: safetensors would leave it readable by its owner alone."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    path.chmod(mode)
 
 
 class TensorFiles:

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from data_pipeline.atomic import new_folder
 from data_pipeline.errors import InputError
 from data_pipeline.tokenizer import FILES, Tokenizer
 
-from .boxes import TensorFiles
+from .boxes import TensorFiles, write_tensors
 from .hugging_face import WEIGHTS, WEIGHTS_INDEX, to_hugging_face
 from .store import WEIGHT, Checkpoint
 
@@ -42,7 +41,7 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
             tensors, [name for name in names if name not in heads], draft, getattr(torch, dtype), file_bytes
         )
         if heads:
-            _write_tensors(tensors, heads, draft / HEADS, torch.float32)
+            _copy_tensors(tensors, heads, draft / HEADS, torch.float32)
         tokenizer.save(draft)
         for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
             _write_json(draft / name, content)
@@ -87,14 +86,14 @@ def _write_backbone(tensors: TensorFiles, names: list[str], folder: Path, dtype:
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = WEIGHTS if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        _write_tensors(tensors, group, folder / file, dtype)
+        _copy_tensors(tensors, group, folder / file, dtype)
         weight_map |= dict.fromkeys(group, file)
     # Even for one file: a loader that finds no index may take every safetensors file, the heads too.
     _write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_tensors(tensors: TensorFiles, names: list[str], path: Path, dtype: torch.dtype) -> None:
-    save_file({name: tensors.read(WEIGHT + name, dtype) for name in names}, path, metadata={"format": "pt"})
+def _copy_tensors(tensors: TensorFiles, names: list[str], path: Path, dtype: torch.dtype) -> None:
+    write_tensors({name: tensors.read(WEIGHT + name, dtype) for name in names}, path, metadata={"format": "pt"})
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,32 +1,26 @@
-"""Every rank writes its own pieces, and rank 0 then publishes the folder by one rename."""
+"""Every rank writes its own pieces while training goes on, and rank 0 then publishes the folder by one rename.
+
+The ranks' writers meet only through the folder, so they need no collective beside those of training.
+"""
 
 import json
 import shutil
+import threading
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from data_pipeline.atomic import sync, write_file
 from data_pipeline.errors import InputError
 
-from .boxes import Index
-from .store import (
-    INDEX,
-    RECORD,
-    Checkpoint,
-    DamagedError,
-    Description,
-    FileInfo,
-    Record,
-    checkpoint_folders,
-    folder_name,
-)
+from ..config.recipe import Checkpointing
+from .boxes import Index, write_tensors
+from .store import INDEX, RECORD, SAVED, Checkpoint, DamagedError, FileInfo, Record, checkpoint_folders, folder_name
 
 
 @dataclass(frozen=True)
@@ -39,56 +33,99 @@ class Piece:
     values: Tensor
 
 
-def save_checkpoint(
-    run_dir: Path, step: int, updates: int, run: Description, pieces: Iterable[Piece], keep: int
-) -> None:
-    """Every rank must call this."""
-    draft = run_dir / "checkpoints" / f".{folder_name(step)}.partial"
-    file = f"rank-{dist.get_rank():05}.safetensors"
-    tensors, listing = {}, []
-    for piece in pieces:
-        key = f"{piece.name}@{','.join(map(str, piece.offset))}"
-        tensors[key] = piece.values.detach().to("cpu", copy=True)
-        box = {"file": file, "key": key, "offset": piece.offset, "shape": tuple(piece.values.shape)}
-        listing.append((piece.name, piece.full_shape, box))
-    try:
-        draft.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, draft / file)
-        sync(draft / file)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"the checkpoint of step {step} cannot be written ({error}); earlier ones are whole") from None
+class Saver:
+    """Every rank makes the same calls. One checkpoint at most is under way."""
 
-    written: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object((file, FileInfo.of(draft / file), listing), written, dst=0)
-    if written is not None:
-        _publish(draft, step, updates, run, written)
-        _prune(run_dir, keep)
+    def __init__(self, run_dir: Path, retention: Checkpointing, rank: int, ranks: int) -> None:
+        self.run_dir, self.retention, self.rank, self.ranks = run_dir, retention, rank, ranks
+        self._writer: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def start(self, record: Record, pieces: Iterable[Piece]) -> None:
+        """Returns as soon as the pieces are copied to host memory. The record's `files` are filled in later."""
+        self.wait()
+        file = f"rank-{self.rank:05}.safetensors"
+        tensors, listing = {}, []
+        for piece in pieces:
+            key = f"{piece.name}@{','.join(map(str, piece.offset))}"
+            tensors[key] = piece.values.detach().to("cpu", copy=True)
+            box = {"file": file, "key": key, "offset": piece.offset, "shape": tuple(piece.values.shape)}
+            listing.append((piece.name, piece.full_shape, box))
+        # A daemon, since rank 0 would wait for ever for the file of a rank that has failed.
+        self._writer = threading.Thread(target=self._write, args=(record, file, tensors, listing), daemon=True)
+        self._writer.start()
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def wait(self) -> None:
+        """Until this rank's file is written or, on rank 0, until the checkpoint is published."""
+        if self._writer is not None:
+            self._writer.join()
+        self.check()
+
+    def _write(self, record: Record, file: str, tensors: dict[str, Tensor], listing: list[Any]) -> None:
+        draft = draft_folder(self.run_dir, record.step)
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            write_tensors(tensors, draft / file)
+            tensors.clear()
+            sync(draft / file)
+            receipt = {"file": file, "info": FileInfo.of(draft / file).model_dump(), "listing": listing}
+            write_file(draft / f"{file}.json", json.dumps(receipt).encode())
+            if self.rank == 0:
+                publish(draft, record.model_copy(update={"files": self._join(draft)}))
+                prune(self.run_dir, self.retention)
+        except (OSError, SafetensorError) as error:
+            self._error = InputError(
+                f"the checkpoint of step {record.step} cannot be written ({error}); earlier ones are whole"
+            )
+        except Exception as error:
+            self._error = error
+
+    def _join(self, draft: Path) -> dict[str, FileInfo]:
+        """Wait for every rank's receipt, and turn them into the index."""
+        pause = 0.002
+        while len(receipts := sorted(draft.glob("rank-*.json"))) < self.ranks:
+            time.sleep(pause := min(1, 1.5 * pause))
+        index: dict[str, Any] = {}
+        files = {}
+        for path in receipts:
+            receipt = json.loads(path.read_bytes())
+            files[receipt["file"]] = FileInfo(**receipt["info"])
+            for name, shape, box in receipt["listing"]:
+                index.setdefault(name, {"shape": shape, "boxes": []})["boxes"].append(box)
+            path.unlink()
+        write_file(draft / INDEX, json.dumps(index).encode())
+        return files | {INDEX: FileInfo.of(draft / INDEX)}
 
 
-def _publish(draft: Path, step: int, updates: int, run: Description, written: list[Any]) -> None:
-    index: dict[str, Any] = {}
-    for _, _, listing in written:
-        for name, shape, box in listing:
-            index.setdefault(name, {"shape": shape, "boxes": []})["boxes"].append(box)
-    write_file(draft / INDEX, json.dumps(index).encode())
-    files = {file: info for file, info, _ in written} | {INDEX: FileInfo.of(draft / INDEX)}
-    record = Record(step=step, updates=updates, run=run, files=files)
+def draft_folder(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f".{folder_name(step)}.partial"
+
+
+def publish(draft: Path, record: Record) -> None:
     write_file(draft / RECORD, record.model_dump_json(indent=2).encode())
     sync(draft)
-    draft.rename(draft.with_name(folder_name(step)))
+    draft.rename(draft.with_name(folder_name(record.step)))
     sync(draft.parent)
+    (draft.parent.parent / SAVED).touch()
 
 
-def _prune(run_dir: Path, keep: int) -> None:
-    """A checkpoint that once ended the run stays: it may be some student's teacher, or a result."""
-    for folder in checkpoint_folders(run_dir)[:-keep]:
+def prune(run_dir: Path, retention: Checkpointing) -> None:
+    """Only whole checkpoints count towards `keep`. One that ended the run stays: it may be some student's teacher."""
+    whole = []
+    for folder in checkpoint_folders(run_dir):
         try:
-            if Checkpoint.open(folder).finished:
-                continue
+            whole.append(Checkpoint.open(folder))
         except DamagedError:
             continue
-        # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+    for checkpoint in whole[: -retention.keep]:
+        step = checkpoint.record.step
+        if not (checkpoint.finished or (retention.keep_every and step % retention.keep_every == 0)):
+            # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
+            shutil.rmtree(checkpoint.folder.rename(draft_folder(run_dir, step)))
 
 
 def remove_drafts(run_dir: Path) -> None:

@@ -1,6 +1,7 @@
 """A checkpoint folder: what it says about itself, and how it is found and read. docs/formats.md has the format."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,8 @@ FORMAT = 1
 RECORD = "checkpoint.json"
 INDEX = "tensors.json"
 WEIGHT = "weight/"
+SAVED = ".saved"  # in a run that has had a checkpoint
+READERS = 16
 
 
 class Description(BaseModel):
@@ -51,6 +54,7 @@ class Record(BaseModel):
     updates: int  # Adam's count, which leaves out skipped steps
     run: Description
     files: dict[str, FileInfo]
+    recent_norms: list[float] = []  # of the gradient, against which a spike is judged
 
 
 def folder_name(step: int) -> str:
@@ -98,11 +102,13 @@ class Checkpoint:
     def finished(self) -> bool:
         return self.record.step == self.record.run.last_step
 
-    def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Check the contents of this rank's share of the files."""
-        for name, info in list(self.record.files.items())[rank::ranks]:
-            if FileInfo.of(self.folder / name) != info:
-                raise DamagedError(f"checkpoint {self.folder} is damaged: {name} does not match its checksum")
+    def verify(self) -> None:
+        """`open` checks the files' sizes, and this their contents."""
+        files = self.record.files
+        with ThreadPoolExecutor(READERS) as threads:
+            for name, found in zip(files, threads.map(FileInfo.of, map(self.folder.joinpath, files)), strict=True):
+                if found != files[name]:
+                    raise DamagedError(f"checkpoint {self.folder} is damaged: {name} does not match its checksum")
 
     def tensors(self) -> TensorFiles:
         return TensorFiles(self.folder, self._index)

@@ -47,5 +47,5 @@ def _options(arguments: Namespace) -> ReadOptions:
     separator = arguments.separator
     if separator == "":
         raise InputError(r"--separator is empty; for blank lines, use '\n\n'")
-    separator = separator and separator.replace(r"\n", "\n").replace(r"\t", "\t")
+    separator = separator and separator.replace(r"\n", "\n").replace(r"\r", "\r").replace(r"\t", "\t")
     return ReadOptions(arguments.text_column, separator, arguments.format, arguments.config, arguments.split)

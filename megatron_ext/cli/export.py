@@ -2,12 +2,19 @@
 
 from argparse import Namespace
 
-from ..checkpoint.export import export
+from data_pipeline.errors import InputError
+
+from ..checkpoint.export import export, export_run
 from ..checkpoint.store import Checkpoint
 
 
 def export_checkpoint(arguments: Namespace) -> None:
     checkpoint = Checkpoint.latest(arguments.source)
+    if arguments.out is None and (arguments.dtype or checkpoint.folder == arguments.source or not checkpoint.finished):
+        raise InputError("--out is needed, since a run's own hf/ is only for its last step, in its own precision")
     checkpoint.verify()
-    export(checkpoint, arguments.out, arguments.dtype)
-    print(f"Wrote step {checkpoint.record.step} to {arguments.out}")
+    if arguments.out is None:
+        export_run(arguments.source)
+    else:
+        export(checkpoint, arguments.out, arguments.dtype)
+    print(f"Wrote step {checkpoint.record.step} to {arguments.out or arguments.source / 'hf'}")

@@ -6,11 +6,16 @@ import os
 import sys
 from pathlib import Path
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, Stopped
 
 
 def main() -> int:
-    arguments = _parser().parse_args()
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    # argparse takes overrides only in one run, so it leaves those that come after an option.
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     module, function = arguments.run.split(":")
     try:
         getattr(importlib.import_module(f".{module}", __package__), function)(arguments)
@@ -21,6 +26,9 @@ def main() -> int:
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except Stopped as stopped:
+        print(f"{stopped}. The same command goes on from there.", file=sys.stderr)
+        return Stopped.STATUS
     except KeyboardInterrupt:
         print("\nInterrupted. The same command goes on from what was last saved.", file=sys.stderr)
         return 130
@@ -32,16 +40,44 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_data(commands.add_parser("data", help="train a tokenizer, pack text into rows, or look at them"))
 
-    train = commands.add_parser("train", help="train a recipe, or resume it")
-    train.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped name such as quickstart or tiny")
-    train.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
+    train = commands.add_parser("train", parents=[_recipe()], help="train a recipe, or resume it")
+    train.add_argument("--only", choices=["teacher", "student"], help="end after this stage, and export nothing")
     train.set_defaults(run="train:train")
+
+    plan = commands.add_parser("plan", parents=[_recipe()], help="what a recipe needs: memory, time, disk, layouts")
+    plan.add_argument("--gpus", metavar="N", type=_positive, help="default: as many as the recipe's layout has")
+    plan.add_argument("--gpu-gb", metavar="GB", type=_positive, default=80, help="a GPU's memory; default: 80")
+    plan.add_argument("--tflops", metavar="N", type=_positive, default=989, help="a GPU's peak; default: 989, an H100")
+    plan.add_argument("--utilisation", metavar="PERCENT", type=_positive, default=40, help="of that; default: 40")
+    plan.add_argument("--vocab-size", metavar="N", type=_positive, help="default: from the data or its recipe")
+    plan.add_argument("--seq-len", metavar="N", type=_positive, help="default: from the data or its recipe")
+    plan.set_defaults(run="plan:plan")
+
+    slurm = argparse.ArgumentParser(add_help=False)
+    slurm.add_argument("--site", metavar="FILE", type=Path, help="default: ~/.config/foresight/site.yaml, if it exists")
+    slurm.add_argument("--nodes", metavar="N", type=_positive, help="sets parallel.dp to fill them")
+    slurm.add_argument("--dry-run", action="store_true", help="write and print the scripts, and queue nothing")
+    submit = commands.add_parser("submit", parents=[_recipe(), slurm], help="queue a recipe's jobs with Slurm")
+    submit.set_defaults(run=".slurm.command:submit")
+
+    study = commands.add_parser("study", parents=[_recipe(), slurm], help="sweep objectives x seeds x data budgets")
+    study.add_argument(
+        "--submit", dest="run", action="store_const", const=".slurm.command:submit_study", help="to Slurm"
+    )
+    study.set_defaults(run="study:study")
 
     export = commands.add_parser("export", help="write a checkpoint as a Hugging Face Llama")
     export.add_argument("source", metavar="RUN", type=Path, help="a run (for its latest checkpoint), or a checkpoint")
-    export.add_argument("--out", metavar="DIR", type=Path, required=True)
+    export.add_argument("--out", metavar="DIR", type=Path, help="default: the run's own hf/")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the run's precision")
     export.set_defaults(run="export:export_checkpoint")
+    return parser
+
+
+def _recipe() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped name such as quickstart or tiny")
+    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
     return parser
 
 
@@ -54,9 +90,10 @@ def _add_data(data: argparse.ArgumentParser) -> None:
     reading.add_argument("--out", metavar="DIR", type=Path, required=True)
     reading.add_argument("--text-column", metavar="NAME", default="text", help="default: text")
     reading.add_argument(
-        "--separator", metavar="TEXT", help=r"splits text files into documents; \n and \t are understood"
+        "--separator", metavar="TEXT", help=r"splits text files into documents; \n, \r and \t are understood"
     )
-    reading.add_argument("--format", choices=["text", "jsonl", "csv", "tsv", "parquet"], help="default: by suffix")
+    formats = ["text", "jsonl", "csv", "csv-semicolon", "tsv", "tsv-plain", "parquet"]
+    reading.add_argument("--format", choices=formats, help="default: by suffix")
     reading.add_argument("--config", metavar="NAME", help="of a hub dataset")
     reading.add_argument("--split", metavar="NAME", default="train", help="of a hub dataset; default: train")
 
@@ -76,6 +113,11 @@ def _add_data(data: argparse.ArgumentParser) -> None:
     prepare.add_argument("--ranks", metavar="N", type=_positive)
     prepare.add_argument("--merge", action="store_true", help="pack what the ranks tokenized")
     prepare.set_defaults(run="data:prepare")
+
+    make = commands.add_parser("make", parents=[_recipe()], help="prepare the datasets that a recipe describes")
+    make.add_argument("--rank", metavar="R", type=int, help="tokenize only share R, from 0, of --ranks")
+    make.add_argument("--ranks", metavar="N", type=_positive)
+    make.set_defaults(run="make:make")
 
     show = commands.add_parser("show", help="a dataset's statistics or documents, or a run's batch")
     show.add_argument("location", metavar="DIR", help="a dataset or a run")

@@ -1,6 +1,7 @@
 """`foresight data show`."""
 
 import json
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def show(arguments: Namespace) -> None:
     dataset = Dataset.open(arguments.location, Data().cache)
     if arguments.documents:
         for text in dataset.documents(arguments.split):
-            print(json.dumps({"text": text}))
+            _print({"text": text})
     else:
         _show_statistics(dataset)
 
@@ -50,15 +51,22 @@ def _show_statistics(dataset: Dataset) -> None:
 def _show_batch(recipe_file: Path, step: int) -> None:
     import torch
 
+    from ..checkpoint.store import Checkpoint, checkpoint_folders
     from ..config.loading import read_resolved
     from ..model.batch import Batch
     from ..training.run import count_steps, open_mixture
 
     recipe = read_resolved(recipe_file)
     mixture = open_mixture(recipe)
+    if checkpoint_folders(recipe_file.parent):
+        ids = [each for each, _ in Checkpoint.latest(recipe_file.parent).record.run.experiment["data.path"]]
+        for source, trained_on in zip(mixture.sources, ids, strict=True):
+            if source.dataset.manifest.id != trained_on:
+                raise InputError(f"{source.dataset.location} no longer holds the data that this run read; restore it")
     if step > (last_step := count_steps(recipe, mixture)):
         raise InputError(f"--step: the run ends at step {last_step}")
-    order, decode = mixture.order(recipe.train.global_batch, recipe.seed), mixture.sources[0].dataset.tokenizer().decode
+    order = mixture.order(recipe.train.global_batch, recipe.seed, recipe.train.skip_batches)
+    decode = mixture.sources[0].dataset.tokenizer().decode
     loader = Loader(mixture, order, range(order.slots), step)
     batch = Batch.unpack(torch.from_numpy(loader.train(step).ints))
     texts = [row.tolist() for row in batch.tokens]
@@ -73,4 +81,9 @@ def _show_batch(recipe_file: Path, step: int) -> None:
             "row": source.train[index],
             "text": decode(texts[slot]),
         }
-        print(json.dumps(line | {key: getattr(batch, key)[slot].tolist() for key in ("tokens", "positions", "labels")}))
+        _print(line | {key: getattr(batch, key)[slot].tolist() for key in ("tokens", "positions", "labels")})
+
+
+def _print(line: dict[str, object]) -> None:
+    """A person gets every script as it is, and a program gets ASCII, which no reader splits at U+2028."""
+    print(json.dumps(line, ensure_ascii=not sys.stdout.isatty()))

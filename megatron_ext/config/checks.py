@@ -25,6 +25,15 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("data.mixture: it replaces data.path; set only one of them")
     if not (data.path or data.mixture or data.prepare):
         raise InputError("data.path: it is missing; set it to a folder from `foresight data prepare`")
+    if (kept := recipe.checkpoint.keep_every) and (not recipe.checkpoint.every or kept % recipe.checkpoint.every):
+        raise InputError(f"checkpoint.keep_every: {kept} is not a multiple of checkpoint.every; change one")
+    if recipe.optimizer.decay_steps and recipe.optimizer.schedule != "wsd":
+        raise InputError("optimizer.decay_steps: only the wsd schedule has them; set optimizer.schedule=wsd")
+    if recipe.wandb.offline and recipe.wandb.project is None:
+        raise InputError("wandb.project: it is missing; naming one switches wandb on")
+    for name, source in data.mixture.items():
+        if source.prepare and not (source.prepare.tokenizer or model.init_from):
+            raise InputError(f"data.mixture.{name}.prepare.tokenizer: it is missing; a mixture shares one, so name it")
     if model.frozen and not model.init_from:
         raise InputError("model.frozen: a random backbone is no use frozen; set model.init_from")
     if model.frozen and not recipe.objectives:

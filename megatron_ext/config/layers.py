@@ -17,6 +17,8 @@ Tree = dict[str, Any]
 LENGTHS = ("steps", "epochs", "tokens")
 # In these sections, a layer that sets one of the keys drops the others from the layers below.
 ALTERNATIVES = {"train": LENGTHS, "data": ("path", "mixture", "prepare")}
+# Switching an objective on keeps the settings that a layer below gave it.
+SWITCHES = dict.fromkeys(("on", "true", "yes"), "") | dict.fromkeys(("off", "false", "no"))
 
 
 class _Loader(yaml.SafeLoader):
@@ -48,6 +50,10 @@ def _parse(text: str | bytes, where: str) -> Any:
         raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
+def read_yaml(path: Path) -> Any:
+    return _parse(path.read_bytes(), str(path))
+
+
 def shipped() -> dict[str, Path]:
     files = (Path(str(file)) for file in resources.files("megatron_ext.recipes").iterdir())
     return {file.stem: file for file in sorted(files) if file.suffix == ".yaml"}
@@ -64,7 +70,7 @@ def find(name: str, beside: Path = Path()) -> Path:
 def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> Iterator[Tree]:
     if path.resolve() in extended_by:
         raise InputError(f"extends: {path} ends up extending itself; remove the loop")
-    tree = _parse(path.read_bytes(), str(path))
+    tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise InputError(f"{path}: a recipe holds keys and values, such as `extends: tiny`")
     if (parent := tree.pop("extends", None)) is not None:
@@ -104,7 +110,11 @@ def merge(below: Tree, above: Tree, section: str = "", drop_alternatives: bool =
         if section == "model" and "init_from" in given:  # the imported model brings its own shape
             merged = {key: value for key, value in merged.items() if key not in Shape.model_fields}
     for key, value in above.items():
+        if isinstance(value, str) and section == "objectives":
+            value = SWITCHES.get(value.lower(), value)
         if isinstance(merged.get(key), dict) and (isinstance(value, dict) or value == ""):
             value = merge(merged[key], value or {}, key, drop_alternatives)
+        elif isinstance(value, dict) and key == "objectives":
+            value = merge({}, value, key, drop_alternatives)
         merged[key] = value
     return merged

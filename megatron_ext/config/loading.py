@@ -7,6 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import ValidationError
 
 from data_pipeline.errors import InputError
@@ -14,10 +15,11 @@ from data_pipeline.errors import InputError
 from ..checkpoint.hugging_face import read_config
 from ..model.config import Shape
 from ..objectives.combined import Chosen
+from ..objectives.ntp import NextToken
 from ..objectives.registry import Registry, RegistryError
 from .checks import check_recipe
 from .layers import Tree, file_layers, find, merge, override_layer
-from .recipe import Recipe
+from .recipe import Model, Recipe
 from .section import Section, suggest
 
 Parsed = TypeVar("Parsed", bound=Section)
@@ -25,28 +27,55 @@ TEACHER_SECTIONS = ("model", "data", "train", "optimizer", "parallel")
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    tree = load_tree(name, overrides)
+    if "sweep" in tree:
+        raise InputError(f"sweep: {name} is a study; run it with `foresight study`")
+    return from_tree(tree)
+
+
+def load_tree(name: str, overrides: Sequence[str] = ()) -> Tree:
     path = find(name)
     base: Tree = {"run_dir": f"runs/{path.stem}"}
-    return from_tree(reduce(merge, [*file_layers(path), override_layer(list(overrides))], base))
+    return reduce(merge, [*file_layers(path), override_layer(list(overrides))], base)
+
+
+def to_yaml(recipe: Recipe) -> str:
+    """A recipe that means the same whatever becomes of the files that it extended."""
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def read_resolved(path: Path) -> Recipe:
     """A run's own `recipe.yaml`, which needs neither its plug-ins nor the model that it started from."""
-    return _parse(Recipe, next(file_layers(path)))
+    return parse_section(Recipe, next(file_layers(path)))
 
 
 def from_tree(tree: Tree) -> Recipe:
     tree = dict(tree)
     if isinstance(named := tree.get("objectives") or {}, dict):
-        on = {name: given for name, given in named.items() if given not in (None, "off", "false")}
-        tree["objectives"] = {name: {} if given in ("", "on", "true") else given for name, given in on.items()}
+        tree["objectives"] = {name: given or {} for name, given in named.items() if given is not None}
     if isinstance(model := tree.get("model"), dict) and isinstance(source := model.get("init_from"), str) and source:
         tree["model"] = _with_imported_shape(model, source)
-    recipe = _parse(Recipe, tree)
+    recipe = parse_section(Recipe, tree)
     objectives = {name: config.model_dump(mode="json") for name, (_, config) in chosen_objectives(recipe).items()}
     recipe = recipe.model_copy(update={"objectives": objectives})
     check_recipe(recipe)
+    _check_teacher_keys(recipe)
     return recipe
+
+
+def _check_teacher_keys(recipe: Recipe) -> None:
+    """Also where stage 1 will not run, so that a misspelt key never passes."""
+    for section in TEACHER_SECTIONS:
+        known = list(type(getattr(recipe, section)).model_fields)
+        for key in getattr(recipe.teacher, section):
+            if key not in known:
+                raise InputError(f"teacher.{section}.{key}: unknown key; {suggest(key, known)}")
+    for section, key in (("data", "reverse"), ("parallel", "device"), ("model", "init_from"), ("model", "frozen")):
+        if key in getattr(recipe.teacher, section):
+            raise InputError(
+                f"teacher.{section}.{key}: stage 1 always trains a reverse model from scratch, on the student's "
+                "devices; remove the key, or train a teacher as a run of its own and set teacher.path"
+            )
 
 
 def chosen_objectives(recipe: Recipe) -> Chosen:
@@ -54,9 +83,11 @@ def chosen_objectives(recipe: Recipe) -> Chosen:
     try:
         registry = Registry([Path(file) for file in recipe.plugins])
         for name, given in recipe.objectives.items():
+            if name == NextToken.name:
+                raise InputError(f"objectives.{name}: next-token prediction is always on, at weight 1; remove the key")
             if name not in registry.names:
                 raise InputError(f"objectives.{name}: unknown objective; {suggest(name, registry.names)}")
-            chosen[name] = (registry[name], _parse(registry[name].Config, given, "objectives", name))
+            chosen[name] = (registry[name], parse_section(registry[name].Config, given, "objectives", name))
     except RegistryError as error:
         raise InputError(f"plugins: {error}") from None
     return chosen
@@ -68,13 +99,16 @@ def needs_teacher(recipe: Recipe) -> bool:
 
 def teacher_recipe(student: Recipe) -> Recipe:
     """Stage 1: the student's recipe with NTP alone, from scratch, right to left, on the same ranks."""
-    tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins"})
+    tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from"})
     tree["model"] |= {"init_from": None, "frozen": False}
+    tree["train"]["skip_batches"] = []
+    tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
     tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})
     tree["run_dir"] = str(Path(student.run_dir) / "teacher")
     tree["seed"] = student.seed if student.teacher.seed is None else student.teacher.seed
     tree["data"]["reverse"] = True
     with about_teacher():
+        _fit_shape(tree, student)
         _fit_layout(tree, student)
         recipe = from_tree(tree)
         if recipe.parallel.ranks != student.parallel.ranks:
@@ -92,9 +126,22 @@ def about_teacher() -> Iterator[None]:
         raise InputError(f"teacher.{error}" if keyed else f"teacher: {error}") from None
 
 
+def _fit_shape(tree: Tree, student: Recipe) -> None:
+    """The sizes that were not given follow those that were. A teacher that has begun keeps its own."""
+    given, theirs, ours = student.teacher.model, student.model, parse_section(Model, tree["model"], "model")
+    if "kv_heads" not in given:
+        tree["model"]["kv_heads"] = math.gcd(ours.heads, theirs.kv_heads)
+    if "ffn_dim" not in given:
+        begun = Path(tree["run_dir"]) / "recipe.yaml"
+        if begun.exists() and (earlier := read_resolved(begun).model).dim == ours.dim != theirs.dim:
+            tree["model"]["ffn_dim"] = earlier.ffn_dim
+        else:
+            tree["model"]["ffn_dim"] = -(-theirs.ffn_dim * ours.dim // theirs.dim)
+
+
 def _fit_layout(tree: Tree, student: Recipe) -> None:
     """A teacher too shallow for the student's pipeline spends those ranks on data parallelism."""
-    plain = _parse(Recipe, merge(tree, {"model": {"init_from": None}}))
+    plain = parse_section(Recipe, tree)
     layout, given = plain.parallel, student.teacher.parallel
     pp = layout.pp
     if "pp" not in given:
@@ -107,7 +154,9 @@ def _fit_layout(tree: Tree, student: Recipe) -> None:
 
 def _with_imported_shape(model: Tree, source: str) -> Tree:
     shape = read_config(source).model_dump(mode="json", exclude={"vocab_size"})
-    asked = _parse(Shape, shape | {key: model[key] for key in shape if key in model}, "model").model_dump(mode="json")
+    asked = parse_section(Shape, shape | {key: model[key] for key in shape if key in model}, "model").model_dump(
+        mode="json"
+    )
     for key, value in shape.items():
         if asked[key] != value:
             raise InputError(f"model.{key}: {source} has {value}, not {asked[key]}; remove the key")
@@ -115,7 +164,7 @@ def _with_imported_shape(model: Tree, source: str) -> Tree:
     return model | shape | {"init_from": str(local.resolve()) if local.exists() else source}
 
 
-def _parse(kind: type[Parsed], given: Any, *prefix: str) -> Parsed:
+def parse_section(kind: type[Parsed], given: Any, *prefix: str) -> Parsed:
     try:
         return kind.model_validate(given)
     except ValidationError as failure:

@@ -1,9 +1,10 @@
 """Every key of a recipe. docs/recipes.md describes them."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field, field_validator
 
 from data_pipeline.storage import Cache, is_remote
 
@@ -29,11 +30,16 @@ class Prepare(Section):
     tokenizer: str | None = None
     vocab_size: Size = 32_000
     val_fraction: BelowOne = 0.01
+    text_column: str = "text"
+    separator: str | None = None
+    config: str | None = None
+    split: str = "train"
 
 
 class MixtureSource(Section):
     path: Location
     weight: Positive = 1.0
+    prepare: Prepare | None = None  # how to make the dataset, if `path` does not hold it yet
 
 
 class Data(Section):
@@ -75,7 +81,18 @@ class Train(Section):
     micro_batch: Size = 1
     precision: Literal["bf16", "fp32"] = "bf16"
     clip: Amount | None = 1.0
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
     max_skipped: Count = 10
+    skip_batches: list[tuple[Size, Size]] = []
+    max_minutes: Positive | None = None
+    hang_minutes: Positive = 30.0
+
+    @field_validator("skip_batches")
+    @classmethod
+    def _ranges_rise(cls, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if any(first > last for first, last in ranges) or any(a[1] >= b[0] for a, b in pairwise(ranges)):
+            raise ValueError("its ranges must rise and not overlap, as in [[1200, 1250], [4000, 4000]]")
+        return ranges
 
 
 class Optimizer(Section):
@@ -86,6 +103,7 @@ class Optimizer(Section):
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     warmup_steps: Count = 0
     decay_fraction: Fraction = 0.1
+    decay_steps: Size | None = None  # in place of the fraction
     final_ratio: Fraction = 0.1
 
 
@@ -97,6 +115,15 @@ class Validation(Section):
 class Checkpointing(Section):
     every: Count = 1000
     keep: Size = 2
+    keep_every: Count = 0
+
+
+class Wandb(Section):
+    project: str | None = None  # naming one switches it on
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    offline: bool = False
 
 
 class Teacher(Section):
@@ -116,6 +143,7 @@ class Teacher(Section):
 class Recipe(Section):
     run_dir: Location
     seed: Count = 0
+    branch_from: Location | None = None
     model: Model
     data: Data
     train: Train
@@ -123,6 +151,7 @@ class Recipe(Section):
     parallel: Parallel = Parallel()
     validation: Validation = Validation()
     checkpoint: Checkpointing = Checkpointing()
+    wandb: Wandb = Wandb()
     plugins: list[Location] = []
     objectives: dict[str, dict[str, Any]] = {}  # each checked by its objective's own Config
     teacher: Teacher = Teacher()

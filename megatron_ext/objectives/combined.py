@@ -31,7 +31,11 @@ class Objectives(nn.Module):
             # A plain torch layer in an objective then starts the same on every rank, whatever else is switched on.
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed_for(context.seed, name))
-                self.add_module(name, kind(config, context))
+                self.add_module(name, objective := kind(config, context))
+            if any(isinstance(part, Sharded) and part.weight._version for part in objective.modules()):
+                raise ValueError(
+                    f"objective {name} fills a sharded layer, whose weights are drawn later; give it `std`"
+                )
 
     def members(self) -> dict[str, Objective]:
         return cast(dict[str, Objective], dict(self.named_children()))
@@ -68,6 +72,8 @@ class Objectives(nn.Module):
                     term_sum = torch.where(counted, loss.float(), 0).sum()
                     total = total + scales[key] * term_sum
                 else:
+                    if isinstance(loss, CrossEntropy):
+                        tally.add_unlabelled(key, (counted & ~batch.labelled(loss.distance)).sum())
                     by_position, agrees = resolver.resolve(loss, counted * scales[key])
                     term_sum = torch.where(counted, by_position, 0).sum()
                     if agrees is not None:

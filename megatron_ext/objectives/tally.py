@@ -37,6 +37,7 @@ class Tally:
         self.counts: dict[Key, float] = defaultdict(float)  # over all replicas
         self._sums: dict[Key, Tensor] = {}
         self._agreements: dict[Key, Tensor] = {}
+        self._unlabelled: dict[Key, Tensor] = {}
         self._gram: Tensor | None = None
 
     def add(self, key: Key, term_sum: Tensor) -> None:
@@ -45,6 +46,10 @@ class Tally:
     def add_agreement(self, key: Key, count: Tensor) -> None:
         self._agreements[key] = count + self._agreements.get(key, 0)
 
+    def add_unlabelled(self, key: Key, count: Tensor) -> None:
+        """A fault of the objective's. It is reported after the step, since looking at it now would stall the device."""
+        self._unlabelled[key] = count + self._unlabelled.get(key, 0)
+
     def add_states(self, states: Tensor, counted: Tensor) -> None:
         """[B, T, D] and [B, T]."""
         if self.diagnose:
@@ -52,6 +57,11 @@ class Tally:
             self._gram = stacked.T @ stacked + (0 if self._gram is None else self._gram)
 
     def metrics(self, weights: Mapping[Key, float], reduce: Reduce) -> dict[str, float]:
+        for (name, term), count in reduced(self._unlabelled, lambda counts: counts).items():
+            if count:
+                raise ValueError(
+                    f"objective {name} counts {term} where no label is to be predicted; use batch.labelled"
+                )
         means = self._means(self._sums, reduce)
         by_depth: dict[str, dict[int, float]] = defaultdict(dict)
         for key, mean in means.items():

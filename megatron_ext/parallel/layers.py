@@ -13,9 +13,10 @@ from .tensor import TensorGroup
 class Sharded(nn.Module):
     """This rank's `span` of a matrix's rows (axis 0) or columns (axis 1)."""
 
-    def __init__(self, rows: int, columns: int, axis: int, group: TensorGroup) -> None:
+    def __init__(self, rows: int, columns: int, axis: int, group: TensorGroup, std: float | None = None) -> None:
+        """`std` is that of the initial weights, in place of the model's."""
         super().__init__()
-        self.group, self.axis = group, axis
+        self.group, self.axis, self.std = group, axis, std
         self.full_shape = (rows, columns)
         self.span = group.span(self.full_shape[axis])
         self.weight = nn.Parameter(torch.empty((len(self.span), columns) if axis == 0 else (rows, len(self.span))))
@@ -24,8 +25,8 @@ class Sharded(nn.Module):
 class ColumnLinear(Sharded):
     """Whole input -> this rank's share of the output."""
 
-    def __init__(self, inputs: int, outputs: int, group: TensorGroup) -> None:
-        super().__init__(outputs, inputs, 0, group)
+    def __init__(self, inputs: int, outputs: int, group: TensorGroup, std: float | None = None) -> None:
+        super().__init__(outputs, inputs, 0, group, std)
 
     def forward(self, whole: Tensor) -> Tensor:
         return self.local(self.group.enter(whole))
@@ -38,8 +39,8 @@ class ColumnLinear(Sharded):
 class RowLinear(Sharded):
     """This rank's share of the input -> whole output."""
 
-    def __init__(self, inputs: int, outputs: int, group: TensorGroup) -> None:
-        super().__init__(outputs, inputs, 1, group)
+    def __init__(self, inputs: int, outputs: int, group: TensorGroup, std: float | None = None) -> None:
+        super().__init__(outputs, inputs, 1, group, std)
 
     def forward(self, share: Tensor) -> Tensor:
         return self.group.leave(F.linear(share, self.weight))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import repeat
@@ -68,13 +69,17 @@ class Engine:
             (flat,) = group["params"]
             self.adam.state[flat] = {"step": flat.new_zeros(()), **{key: torch.zeros_like(flat) for key in MOMENTS}}
         self.adam.register_step_pre_hook(self._equalize_copies)
+        self.adam.register_step_pre_hook(self._withhold_spike)
+        self._limit = math.inf
+        self._norm: float | None = None
 
-    def train(self, micro_batches: MicroBatches, lr: float) -> float:
-        """One step. Returns the gradient norm before clipping; if that is not finite, nothing was updated."""
+    def train(self, micro_batches: MicroBatches, lr: float, limit: float = math.inf) -> float:
+        """One step. Returns the gradient norm before clipping. If that is over `limit` or not finite, nothing moved."""
+        self._limit, self._norm = limit, None
         for group in self.adam.param_groups:
             group["lr"] = lr
         self.deepspeed.train_batch(zip(micro_batches, repeat(None)))
-        return float(self.deepspeed.get_global_grad_norm())
+        return self._agreed_norm()
 
     def evaluate(self, micro_batches: MicroBatches) -> None:
         self.deepspeed.eval_batch(zip(micro_batches, repeat(None)), reduce_output=None, bcast_loss=False)
@@ -140,6 +145,21 @@ class Engine:
         for group in self.adam.param_groups:
             if group["copied_on"] and dist.get_world_size(holders[group["copied_on"]]) > 1:
                 dist.broadcast(group["params"][0].grad, group=holders[group["copied_on"]], group_src=0)
+
+    def _withhold_spike(self, *_: Any) -> None:
+        """Adam leaves a parameter without a gradient alone, moments and count included."""
+        if self._limit < math.inf and self._agreed_norm() > self._limit:
+            for group in self.adam.param_groups:
+                group["params"][0].grad = None
+
+    def _agreed_norm(self) -> float:
+        """Replicas may differ in its last bit, and must not differ on whether to skip."""
+        if self._norm is None:
+            norm = torch.tensor(float(self.deepspeed.optimizer._global_grad_norm), device=self.mesh.device)
+            if self.mesh.replicas > 1:
+                dist.all_reduce(norm, dist.ReduceOp.MAX, self.mesh.data_group)
+            self._norm = float(norm)
+        return self._norm
 
 
 def _deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:

@@ -1,31 +1,29 @@
 """A recipe -> what is left to do for it. All of this happens, and may refuse, before any rank trains."""
 
-import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import filelock
 
-from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
-from data_pipeline.formats import ReadOptions
-from data_pipeline.manifest import MANIFEST
-from data_pipeline.prepare import Preparation
-from data_pipeline.sentencepiece_model import train_tokenizer
-from data_pipeline.sources import find_units
 
+from ..checkpoint.recovery import newest_whole, recover
 from ..checkpoint.store import RECORD, Checkpoint, checkpoint_folders
 from ..config.checks import check_tensor_split
 from ..config.layers import LENGTHS
-from ..config.loading import about_teacher, needs_teacher, teacher_recipe
+from ..config.loading import about_teacher, needs_teacher, read_resolved, teacher_recipe
 from ..config.recipe import Recipe
 from ..model.config import Shape
-from .progress import say
+from .branch import parent_of, start_branch
+from .preparing import with_prepared_data
+from .progress import warn
 from .run import Run
 from .stored_states import plan_states
+
+SUBSET_KEYS = ("data.path", "data.unique_tokens", "data.subset_seed")
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Job:
     done: bool = False  # nothing is left to train
     teacher: Checkpoint | None = None  # if it is trained already
     stage_one: Run | None = None  # if it is not
+    only: Literal["teacher", "student"] | None = None  # where to end; then nothing is exported
 
 
 @contextmanager
@@ -63,51 +62,77 @@ def check_before_data(recipe: Recipe) -> None:
     if needs_teacher(recipe):
         if recipe.data.reverse:
             raise InputError("data.reverse: a reverse model cannot learn from a reverse teacher; turn one off")
-        if not recipe.teacher.path:
+        if not teacher_path(recipe):
             _check_teacher_fits(teacher_recipe(recipe).model, recipe)
 
 
-def plan_job(recipe: Recipe) -> Job:
-    recipe = _with_prepared_data(recipe)
-    student = Run.plan(recipe)
-    resumed = _resumed(student)
+def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
+    """For the holder of the run's lock, this also reads checkpoints in full, falls back, and starts a branch."""
+    student = Run.plan(recipe := with_prepared_data(recipe))
+    resumed = _resumed(student, claimed)
     if resumed and resumed.record.step > student.last_step:
         raise InputError(
             f"train.steps: {student.folder} is at step {resumed.record.step}, past {student.last_step}; "
             "raise it, or use a new run_dir"
         )
-    done = resumed is not None and resumed.record.step == student.last_step
-    if not needs_teacher(recipe):
-        return Job(student, done)
-
-    pinned = resumed.record.run.teacher if resumed else None
-    if recipe.teacher.path:
-        job = Job(student, done, _trained_teacher(Path(recipe.teacher.path), pinned, "teacher.path"))
-    else:
-        job = _with_own_teacher(student, done, pinned)
-    if job.teacher is not None:
-        _check_trained_teacher(job.teacher, student)
-    if recipe.teacher.states == "stored" and not done:
-        width = job.teacher.record.run.model.dim if job.teacher else job.stage_one.model.dim  # type: ignore[union-attr]
-        plan_states(student, job.teacher, width)
+    parent = parent_of(student) if recipe.branch_from and not resumed else None
+    job = Job(student, done=resumed is not None and resumed.record.step == student.last_step)
+    if needs_teacher(recipe):
+        job = _with_teacher(job, start.record.run.teacher if (start := resumed or parent) else None, claimed)
+    if parent and claimed:
+        start_branch(student, parent, job.teacher)
     return job
 
 
-def _resumed(run: Run) -> Checkpoint | None:
-    if not checkpoint_folders(run.folder):
-        return None
-    checkpoint = Checkpoint.latest(run.folder)
-    run.check_resumes(checkpoint)
+def _resumed(run: Run, claimed: bool) -> Checkpoint | None:
+    checkpoint = recover(run.folder) if claimed else newest_whole(run.folder, contents=False)[0]
+    if checkpoint is not None:
+        run.check_resumes(checkpoint)
     return checkpoint
 
 
-def _with_own_teacher(student: Run, done: bool, pinned: str | None) -> Job:
+def _with_teacher(job: Job, pinned: str | None, claimed: bool) -> Job:
+    recipe = job.student.recipe
+    if path := teacher_path(recipe):
+        job = replace(job, teacher=trained_teacher(path, pinned, "teacher.path"))
+    else:
+        job = _with_own_teacher(job.student, job.done, pinned, claimed)
+    if job.teacher is not None:
+        _check_trained_teacher(job.teacher, job.student)
+        if not (job.teacher.record.updates or pinned):
+            raise InputError(f"teacher.path: {job.teacher.folder} has never been updated; name a trained one")
+        if claimed and not job.done:
+            job.teacher.verify()
+    taught = job.teacher.record.run.experiment if job.teacher else job.stage_one.experiment()  # type: ignore[union-attr]
+    ours = job.student.experiment()
+    if recipe.data.unique_tokens and any(taught[key] != ours[key] for key in SUBSET_KEYS):
+        warn("the teacher has other data than the student's subset, so data.unique_tokens does not cap what is learnt")
+    if recipe.teacher.states == "stored" and not job.done:
+        width = job.teacher.record.run.model.dim if job.teacher else job.stage_one.model.dim  # type: ignore[union-attr]
+        plan_states(job.student, job.teacher, width)
+    return job
+
+
+def teacher_path(recipe: Recipe) -> Path | None:
+    """Where the teacher lies, unless the run trains its own. A branch has its parent's."""
+    if recipe.teacher.path or not recipe.branch_from:
+        return Path(recipe.teacher.path) if recipe.teacher.path else None
+    parent = Path(recipe.branch_from)
+    parent = parent.parent.parent if parent.parent.name == "checkpoints" else parent
+    inherited = teacher_path(read_resolved(parent / "recipe.yaml")) if (parent / "recipe.yaml").exists() else None
+    return inherited or parent / "teacher"
+
+
+def _with_own_teacher(student: Run, done: bool, pinned: str | None, claimed: bool) -> Job:
     recipe = teacher_recipe(student.recipe)
     with about_teacher():
-        stage_one = Run.plan(recipe)
+        stage_one = Run.plan(with_prepared_data(recipe))
         if stage_one.tokenizer != student.tokenizer:
             raise InputError("data.path: it was made with another tokenizer than the student's data; use the same")
-        latest = _resumed(stage_one)
+        if not (stage_one.last_step or pinned):
+            raise InputError("train.steps: an untrained teacher would be pinned for good; give it at least one")
+        # A teacher that a student has begun with cannot fall back.
+        latest = _resumed(stage_one, claimed and not pinned)
     own_length = any(student.recipe.teacher.train.get(key) is not None for key in LENGTHS)
     if (
         latest
@@ -119,14 +144,14 @@ def _with_own_teacher(student: Run, done: bool, pinned: str | None) -> Job:
             f"teacher.train.steps: the teacher is pinned at step {latest.record.step}; undo this, or use a new run_dir"
         )
     if pinned:
-        return Job(student, done, _trained_teacher(stage_one.folder, pinned, "teacher"))
+        return Job(student, done, trained_teacher(stage_one.folder, pinned, "teacher"))
     # A length taken over from the student does not move a teacher that has finished, or that is past it.
     if latest and (latest.record.step >= stage_one.last_step or (latest.finished and not own_length)):
         return Job(student, teacher=latest)
     return Job(student, stage_one=stage_one)
 
 
-def _trained_teacher(path: Path, pinned: str | None, key: str) -> Checkpoint:
+def trained_teacher(path: Path, pinned: str | None, key: str) -> Checkpoint:
     named = (path / RECORD).exists()
     folders = [path] if named else checkpoint_folders(path)
     if pinned:
@@ -162,32 +187,3 @@ def _check_teacher_fits(shape: Shape, student: Recipe) -> None:
     check_tensor_split(shape, student.parallel.tp, "teacher.model")
     if (student.teacher.layer or 0) > shape.layers:
         raise InputError(f"teacher.layer: the teacher has {shape.layers} layers; use 1 to {shape.layers}")
-
-
-def _with_prepared_data(recipe: Recipe) -> Recipe:
-    """A recipe with `data.prepare` and no dataset makes its own, inside the run directory."""
-    prepare = recipe.data.prepare
-    if recipe.data.path or recipe.data.mixture or prepare is None:
-        return recipe
-    folder = Path(recipe.run_dir) / "data"
-    dataset, record = folder / "rows", folder / "prepare.json"
-    tokenizer = prepare.tokenizer or recipe.model.init_from
-    settings = prepare.model_dump() | {"tokenizer": tokenizer}
-    if not (dataset / MANIFEST).exists():
-        if record.exists():
-            if json.loads(record.read_bytes()) != settings:
-                shutil.rmtree(folder)
-        elif folder.exists() and any(folder.iterdir()):
-            raise InputError(f"data.prepare: {folder} is in its way; set data.path, or choose another run_dir")
-        folder.mkdir(exist_ok=True)
-        write_file(record, json.dumps(settings).encode())
-        if tokenizer is None and not (folder / "tokenizer").exists():
-            say(f"Training a tokenizer of {prepare.vocab_size:,} tokens on {', '.join(prepare.sources)}")
-            train_tokenizer(find_units(prepare.sources, ReadOptions()), prepare.vocab_size, folder / "tokenizer")
-        say(f"Packing rows of {prepare.seq_len:,} tokens")
-        Preparation(
-            prepare.sources, tokenizer or str(folder / "tokenizer"), prepare.seq_len, dataset, prepare.val_fraction
-        ).run()
-    elif json.loads(record.read_bytes()) != settings:
-        raise InputError(f"data.prepare: {folder} was made with other settings; undo the change, or use a new run_dir")
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"path": str(dataset)})})

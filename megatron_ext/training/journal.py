@@ -6,25 +6,31 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
-
 from data_pipeline.atomic import write_file
 
-from .progress import Progress, say
+from ..config.loading import to_yaml
+from .progress import Progress, say, warn
 from .run import Run
+from .tracking import Tracker
+
+FEW_BLOCKS = 32
 
 
 class Journal:
     def __init__(self, run: Run, label: str, resumed_step: int) -> None:
         self.run, self.label, self.order = run, label, run.order()
         run.folder.mkdir(parents=True, exist_ok=True)
-        recipe = yaml.safe_dump(run.recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        write_file(run.folder / "recipe.yaml", recipe.encode())
+        write_file(run.folder / "recipe.yaml", to_yaml(run.recipe).encode())
         (run.folder / "tokenizer").mkdir(exist_ok=True)
         for name, content in run.mixture.sources[0].dataset.tokenizer().files().items():
             write_file(run.folder / "tokenizer" / name, content)
-        _drop_steps_after(run.folder / "metrics.jsonl", resumed_step)
-        self.file = (run.folder / "metrics.jsonl").open("a")
+        metrics = run.folder / "metrics.jsonl"
+        if not resumed_step and metrics.exists() and metrics.stat().st_size:
+            say(f"{label}: the last attempt ended before its first checkpoint, so this one starts from step 1")
+        drop_steps_after(metrics, resumed_step)
+        self.file = metrics.open("a")
+        self.tracker = Tracker(run.recipe, metrics) if run.recipe.wandb.project else None
+        self.step = resumed_step
 
         layout, train = run.recipe.parallel, run.recipe.train
         say(
@@ -34,6 +40,9 @@ class Journal:
             + (f"; resuming after step {resumed_step}" if resumed_step else "")
         )
         self._say_usage("will use", run.last_step)
+        for source in run.mixture.sources:
+            if source.train.block > 1 and (blocks := -(-len(source.train) // source.train.block)) < FEW_BLOCKS:
+                warn(f"the subset of {source.dataset.location} is just {blocks} stretches of it, so a poor sample")
         self.progress = Progress(label, resumed_step + 1, run.last_step)
 
     def record(self, step: int, metrics: Mapping[str, float], with_usage: bool) -> None:
@@ -44,18 +53,24 @@ class Journal:
                 line |= {f"data/{name}/{key}": value for key, value in vars(usage).items()}
         self.file.write(json.dumps(line) + "\n")
         self.file.flush()
+        self.step = step
+        if self.tracker:
+            self.tracker.log(line)
         self.progress.update(step, metrics)
         if "skipped" in metrics:
-            say(f"{self.label}: step {step} was skipped, since its gradient is not finite")
+            cause = "is not finite" if line["grad_norm"] is None else f"spiked, to {line['grad_norm']:.3g}"
+            say(f"{self.label}: step {step} was skipped, since its gradient's norm {cause}")
 
     def sync(self) -> None:
         """Before a checkpoint, so that a resumed run finds every line up to its step."""
         os.fsync(self.file.fileno())
 
-    def close(self, step: int) -> None:
-        self.file.close()
+    def close(self) -> None:
         self.progress.close()
-        self._say_usage("used", step)
+        self.file.close()
+        self._say_usage("used", self.step)
+        if self.tracker:
+            self.tracker.close()
 
     def _say_usage(self, verb: str, steps: int) -> None:
         for name, usage in self.run.mixture.usage(self.order, steps).items():
@@ -63,7 +78,7 @@ class Journal:
             say(f"{self.label} {verb} {usage.unique_tokens:,} unique tokens{source}, in {usage.epochs:.4g} epochs")
 
 
-def _drop_steps_after(path: Path, step: int) -> None:
+def drop_steps_after(path: Path, step: int) -> None:
     """Those steps will be taken again. A kill may also have left half a line."""
     if path.exists():
         with path.open("r+b") as file:

@@ -1,77 +1,78 @@
 """The two stages of a job, and the training loop that both share. Every rank runs this."""
 
 import gc
-import math
 import time
+from contextlib import ExitStack, closing
 
 import torch
 import torch.distributed as dist
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import Stopped
 
 from ..checkpoint.export import export_run
-from ..checkpoint.saving import remove_drafts
 from ..checkpoint.store import Checkpoint, checkpoint_folders
 from ..parallel.mesh import Mesh, on_rank_zero
 from .job import Job
 from .journal import Journal
 from .progress import say
 from .run import Run
+from .stopping import StopRequest
 from .stored_states import with_stored_states
 from .trainer import Trainer
+from .watchdog import Watchdog
 
 
-def run_job(job: Job, device: torch.device) -> None:
+def run_job(job: Job, device: torch.device, stop: StopRequest) -> None:
     student, teacher = job.student, job.teacher
     if job.stage_one is not None:
-        teacher = train(job.stage_one, "teacher", device)
+        teacher = train(job.stage_one, "teacher", device, stop)
+        if job.only == "teacher":
+            return
+        on_rank_zero(lambda: export_run(student.folder / "teacher"))
         gc.collect()  # DeepSpeed's hooks form cycles, which would keep stage 1 in the device's memory
     elif teacher is not None:
         on_rank_zero(lambda: say(f"teacher: already trained, in {teacher.folder}"))
-    if teacher is not None:
-        teacher.verify(dist.get_rank(), dist.get_world_size())
-        if student.recipe.teacher.states == "stored":
-            student = with_stored_states(student, teacher, device)
-    train(student, "student" if teacher else "train", device, teacher)
+    if teacher is not None and student.recipe.teacher.states == "stored":
+        student = with_stored_states(student, teacher, device, stop)
+    train(student, "student" if teacher else "train", device, stop, teacher)
 
 
-def train(run: Run, label: str, device: torch.device, teacher: Checkpoint | None = None) -> Checkpoint:
+def train(
+    run: Run, label: str, device: torch.device, stop: StopRequest, teacher: Checkpoint | None = None
+) -> Checkpoint:
     """Train to the last step from wherever the run stands, and return that step's checkpoint."""
     recipe, layout = run.recipe, run.recipe.parallel
-    on_rank_zero(lambda: remove_drafts(run.folder))
-    resume = on_rank_zero(lambda: Checkpoint.latest(run.folder) if checkpoint_folders(run.folder) else None)
-    start = resume.record.step if resume else 0
-    if resume:
-        resume.verify(dist.get_rank(), dist.get_world_size())
-    trainer = Trainer(run, Mesh.create(layout.replicas, layout.pp, layout.tp, device), teacher, resume)
-    journal = Journal(run, label, start) if dist.get_rank() == 0 else None
 
     def due(step: int, every: int) -> bool:
         return step == run.last_step or (every > 0 and step % every == 0)
 
-    skipped = 0
-    for step in range(start + 1, run.last_step + 1):
-        began = time.perf_counter()
-        metrics = trainer.step(step)
-        metrics["tokens_per_second"] = run.step_tokens / (time.perf_counter() - began)
-        skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
-        if skipped:
-            metrics["skipped"] = True
-        if validating := due(step, recipe.validation.every):
-            metrics |= trainer.validate(step)
-        if journal:
-            journal.record(step, metrics, with_usage=validating)
-        if skipped > recipe.train.max_skipped:
-            raise InputError(
-                f"{label}: the gradient was not finite for {skipped} steps in a row; try a lower optimizer.lr"
-            )
-        if due(step, recipe.checkpoint.every):
+    stop.obey(device)
+    resume = on_rank_zero(lambda: Checkpoint.latest(run.folder) if checkpoint_folders(run.folder) else None)
+    step, stopping = resume.record.step if resume else 0, ""
+    with ExitStack() as held:
+        journal = held.enter_context(closing(Journal(run, label, step))) if dist.get_rank() == 0 else None
+        watchdog = held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank()))
+        trainer = Trainer(run, Mesh.create(layout.replicas, layout.pp, layout.tp, device), teacher, resume)
+        while step < run.last_step and not stopping:
+            watchdog.reset()
+            step, began = step + 1, time.perf_counter()
+            metrics = trainer.step(step)
+            seconds = time.perf_counter() - began
+            metrics["tokens_per_second"] = run.step_tokens / seconds
+            if validating := due(step, recipe.validation.every):
+                watchdog.reset()
+                metrics |= trainer.validate(step)
             if journal:
-                journal.sync()
-            trainer.save(step)
-    if not run.last_step:
-        trainer.save(0)
-    trainer.close()
-    if journal:
-        journal.close(run.last_step)
-    return on_rank_zero(lambda: export_run(run.folder))
+                journal.record(step, metrics, with_usage=validating)
+            trainer.skipping.check()
+            if (stopping := stop.agreed(device, margin=seconds)) or due(step, recipe.checkpoint.every):
+                if journal:
+                    journal.sync()
+                trainer.save(step)
+        if not run.last_step:
+            trainer.save(0)
+        watchdog.reset()
+        trainer.close()
+    if step < run.last_step:
+        raise Stopped(f"Stopped on {stopping}, with step {step:,} of {run.last_step:,} saved")
+    return on_rank_zero(lambda: Checkpoint.latest(run.folder))

@@ -14,13 +14,17 @@ def say(message: str) -> None:
     sys.stdout.flush()
 
 
+def warn(message: str) -> None:
+    tqdm.write(f"WARNING: {message}", file=sys.stderr)
+
+
 class Progress:
     def __init__(self, label: str, first_step: int, last_step: int) -> None:
         self.label, self.first_step, self.last_step = label, first_step, last_step
         self.started = self.said_at = time.monotonic()
         self.bar = None
         if sys.stdout.isatty():
-            layout = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {remaining} left{postfix}"
+            layout = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {remaining} left{postfix}"
             self.bar = tqdm(
                 desc=label,
                 initial=first_step - 1,
@@ -29,22 +33,24 @@ class Progress:
                 bar_format=layout,
                 dynamic_ncols=True,
             )
+            self.losses = tqdm(file=sys.stdout, bar_format="  {desc}", dynamic_ncols=True, leave=False)
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
-        figures = f"{metrics['tokens_per_second']:,.0f} tok/s  {_losses(metrics, '')}"
+        speed, losses = f"{metrics['tokens_per_second']:,.0f} tok/s", _losses(metrics, "")
         now = time.monotonic()
         if self.bar is not None:
-            self.bar.set_postfix_str(figures, refresh=False)
-            self.bar.update()
+            self.bar.set_postfix_str(speed, refresh=False)
+            self.losses.set_description_str(losses, refresh=bool(self.bar.update()))
         elif step in (self.first_step, self.last_step) or now > self.said_at + LINE_SECONDS:
             left = (now - self.started) / (step - self.first_step + 1) * (self.last_step - step)
-            say(f"{self.label} {step}/{self.last_step}  {tqdm.format_interval(left)} left  {figures}")
+            say(f"{self.label} {step}/{self.last_step}  {tqdm.format_interval(left)} left  {speed}  {losses}")
             self.said_at = now
         if "val/loss" in metrics:
             say(f"{self.label} {step}/{self.last_step}  validation  {_losses(metrics, 'val/')}")
 
     def close(self) -> None:
         if self.bar is not None:
+            self.losses.close()
             self.bar.close()
 
 

@@ -19,10 +19,10 @@ from .imported import Imported, check_import
 
 # A resumed run may change these.
 FREE_KEYS: dict[str, Any] = {
-    **dict.fromkeys(("run_dir", "plugins", "parallel", "validation", "checkpoint"), True),
-    "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped"},
+    **dict.fromkeys(("run_dir", "plugins", "parallel", "validation", "checkpoint", "wandb"), True),
+    "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
     "data": {"path", "mixture", "prepare", "cache_dir", "cache_limit"},
-    "teacher": {"path", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
+    "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
 }
 
 
@@ -39,6 +39,9 @@ class Run:
         mixture = open_mixture(recipe)
         for source in mixture.sources:
             source.dataset.check()
+        for name, settings in recipe.objectives.items():
+            if isinstance(horizon := settings.get("horizon"), int) and horizon >= mixture.seq_len:
+                raise InputError(f"objectives.{name}.horizon: rows have only {mixture.seq_len} tokens; lower it")
         dataset = mixture.sources[0].dataset
         imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
@@ -62,7 +65,7 @@ class Run:
         return self.recipe.train.global_batch * self.mixture.seq_len
 
     def order(self) -> Order:
-        return self.mixture.order(self.recipe.train.global_batch, self.recipe.seed)
+        return self.mixture.order(self.recipe.train.global_batch, self.recipe.seed, self.recipe.train.skip_batches)
 
     def experiment(self) -> dict[str, Any]:
         """By dotted key, everything that decides the result but the run's length."""
@@ -86,15 +89,23 @@ class Run:
             experiment=self.experiment(),
         )
 
+    def changes_since(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """By key, how this experiment differs from the checkpoint's."""
+        now = self.experiment()
+        # A key that the checkpoint's release did not have yet was off.
+        unset = {key: None for key, value in now.items() if value and not key.startswith("objectives.")}
+        before = unset | checkpoint.record.run.experiment
+        return {
+            key: f"{key}: {'other data' if key == 'data.path' else f'{before[key]} -> {now[key]}'}"
+            for key in now
+            if key in before and before[key] != now[key]
+        }
+
     def check_resumes(self, checkpoint: Checkpoint) -> None:
-        before, now = checkpoint.record.run.experiment, self.experiment()
-        changed = [key for key in now if key in before and before[key] != now[key]]
-        if changed:
-            shown = [
-                f"{key}: {'other data' if key == 'data.path' else f'{before[key]} -> {now[key]}'}" for key in changed
-            ]
+        if changes := self.changes_since(checkpoint):
             raise InputError(
-                f"{'; '.join(shown)}; that changes the experiment in {self.folder}, so undo it or use a new run_dir"
+                f"{'; '.join(changes.values())}; that changes the experiment in {self.folder}, "
+                "so undo it or use a new run_dir"
             )
 
 
@@ -119,7 +130,10 @@ def count_steps(recipe: Recipe, mixture: Mixture) -> int:
         key, rows = "epochs", Fraction(str(train.epochs)) * sum(len(source.train) for source in mixture.sources)
     if rows < train.global_batch:
         raise InputError(f"train.{key}: that is {int(rows)} rows, less than one step of {train.global_batch}; raise it")
-    return rows // train.global_batch
+    batches = rows // train.global_batch
+    if key == "epochs":  # a skipped batch must not push the run into one epoch more
+        batches -= sum(len(range(first, min(last, batches) + 1)) for first, last in train.skip_batches)
+    return batches
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

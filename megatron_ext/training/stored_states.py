@@ -28,6 +28,7 @@ from ..parallel.mesh import on_rank_zero
 from ..parallel.tensor import TensorGroup
 from .progress import say
 from .run import Run
+from .stopping import StopRequest
 
 FORMAT = 1
 RECORD = "states.json"
@@ -82,15 +83,15 @@ def plan_states(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]
     return stores
 
 
-def with_stored_states(run: Run, teacher: Checkpoint, device: torch.device) -> Run:
+def with_stored_states(run: Run, teacher: Checkpoint, device: torch.device, stop: StopRequest) -> Run:
     """Every rank must call this. Each holds the whole teacher for the pass, and writes its share of the shards."""
     width = teacher.record.run.model.dim
     stores = _stores(run, teacher, width)
     with ExitStack() as locks:
         work = on_rank_zero(lambda: _begin(stores, locks))
         if ours := work[dist.get_rank() :: dist.get_world_size()]:
-            _compute(run, teacher, ours, device)
-        dist.barrier()
+            _compute(run, teacher, ours, device, stop)
+        stop.obey(device)
         on_rank_zero(lambda: _finish(stores))
     sources = [
         replace(source, states={store.split: store.folder for store in stores if store.source == number})
@@ -117,13 +118,19 @@ def _stores(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
             folder = Path(source.dataset.location) / "teacher-states" / checksum(json.dumps(record).encode())
             if settings.states_path:
                 folder = Path(settings.states_path) / str(number) / split
+                if split == "val" and (folder / RECORD).exists() and _record_in(folder)["rows"] != record["rows"]:
+                    folder = folder.with_name(f"val-{rows}")  # validation.rows may change in a run
             stores.append(Store(folder, number, split, rows, 2 * width * run.mixture.seq_len, record))
     return stores
 
 
+def _record_in(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / RECORD).read_bytes())
+
+
 def _check_record(store: Store) -> None:
     if (store.folder / RECORD).exists():
-        found = json.loads((store.folder / RECORD).read_bytes())
+        found = _record_in(store.folder)
         causes = {"teacher": "another teacher", "dataset": "other data", "rows": "other rows of the data"}
         for key, value in store.record.items():
             if found.get(key) != value:
@@ -153,10 +160,14 @@ def _finish(stores: list[Store]) -> None:
         Shards(str(store.folder), (store.folder / "index.json").read_bytes()).check(contents=False)
 
 
-def _compute(run: Run, checkpoint: Checkpoint, work: list[tuple[Store, int]], device: torch.device) -> None:
+def _compute(
+    run: Run, checkpoint: Checkpoint, work: list[tuple[Store, int]], device: torch.device, stop: StopRequest
+) -> None:
     teacher = load_teacher(checkpoint, run, TensorGroup(), device)
     loader = Loader(run.mixture, run.order(), range(0), 0)
     for store, shard in tqdm(work, "teacher states", unit=" shards", disable=True if dist.get_rank() else None):
+        if stop.reason():
+            return
         rows = torch.from_numpy(loader.read(store.split, [(store.source, row) for row in store.rows_of(shard)]).ints)
         batches = (Batch.unpack(part.to(device)) for part in rows.split(run.recipe.train.micro_batch))
         # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.

@@ -1,7 +1,7 @@
 """One rank's view of a run: build the model, take a step, validate, save and restore."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from data_pipeline.mixture import Mixture
 from data_pipeline.rows import Ints
 
 from ..checkpoint.hugging_face import open_weights
-from ..checkpoint.saving import Piece, save_checkpoint
-from ..checkpoint.store import WEIGHT, Checkpoint, load_weights
+from ..checkpoint.saving import Piece, Saver
+from ..checkpoint.store import WEIGHT, Checkpoint, Record, load_weights
 from ..config.loading import chosen_objectives
 from ..model.batch import Batch
 from ..model.initialize import initialize
@@ -25,6 +25,7 @@ from .engine import Engine, MicroBatches
 from .feed import Feed
 from .run import Run
 from .schedule import learning_rate
+from .skipping import Skipping
 from .stage import Round, Stage
 from .stored_states import load_teacher
 
@@ -47,8 +48,9 @@ class Trainer:
         if teacher and online:
             self.stage.teacher = load_teacher(teacher, run, mesh.tensor, mesh.device, mesh.stage, mesh.stages)
 
-        if resume is None:
-            initialize(self.stage, recipe.seed, recipe.model.init_std)
+        for name, part in self.stage.named_children():
+            if name == "objectives" or not (resume or run.imported):
+                initialize(part, recipe.seed, recipe.model.init_std, name)
         if run.imported:
             files, prefix = (resume.tensors(), WEIGHT) if resume else (open_weights(run.imported.folder), "")
             for name, part in self.stage.backbone().items():
@@ -58,13 +60,17 @@ class Trainer:
         if resume is not None:
             self._restore(resume)
         self.feed = Feed(run, mesh, 0 if online else teacher_dim)
+        self.skipping = Skipping(recipe.train, resume.record.recent_norms if resume else ())
+        self.saver = Saver(run.folder, recipe.checkpoint, dist.get_rank(), dist.get_world_size())
 
     def step(self, step: int) -> Metrics:
+        self.saver.check()
         lr = learning_rate(self.run.recipe.optimizer, step, self.run.last_step)
         micro_batches, tally = self.feed.train(step), Tally()
         self._begin_round(micro_batches, step, tally)
-        grad_norm = self.engine.train(micro_batches, lr)
-        return self._metrics(tally, step) | {"grad_norm": grad_norm, "lr": lr}
+        grad_norm = self.engine.train(micro_batches, lr, self.skipping.limit)
+        skipped = {"skipped": True} if self.skipping.skipped(grad_norm) else {}
+        return self._metrics(tally, step) | {"grad_norm": grad_norm, "lr": lr, **skipped}
 
     def validate(self, step: int) -> Metrics:
         """Each source by itself and, under `val/`, their mean by weight."""
@@ -90,12 +96,15 @@ class Trainer:
         self.engine.evaluate(micro_batches)
 
     def save(self, step: int) -> None:
-        pieces = [*self.engine.pieces(copies=False), *self.frozen]
-        save_checkpoint(
-            self.run.folder, step, self.engine.updates, self.description, pieces, self.run.recipe.checkpoint.keep
-        )
+        """The files are written while training goes on."""
+        norms = list(self.skipping.recent_norms)
+        record = Record(step=step, updates=self.engine.updates, run=self.description, files={}, recent_norms=norms)
+        self.saver.start(record, [*self.engine.pieces(copies=False), *self.frozen, *self._untrained(False)])
 
     def close(self) -> None:
+        """Once this returns, on any rank, the last checkpoint is published."""
+        self.saver.wait()
+        dist.barrier()
         self.feed.close()
         self.engine.close()
 
@@ -111,9 +120,17 @@ class Trainer:
                     )
         return pieces
 
+    def _untrained(self, copies: bool) -> Iterator[Piece]:
+        """The objectives' parameters that get no gradient, and so are unknown to the optimizer."""
+        for place in placements(self.stage.objectives, f"{WEIGHT}objectives") if self.mesh.last else ():
+            ours = self.mesh.replica == 0 and (place.sharded or self.mesh.tensor.rank == 0)
+            if not place.parameter.requires_grad and (copies or ours):
+                yield Piece(place.name, place.full_shape, place.offset, place.parameter.data)
+
     def _restore(self, checkpoint: Checkpoint) -> None:
         tensors = checkpoint.tensors()
-        for piece in self.engine.pieces(copies=True):
+        untrained = [piece for piece in self._untrained(copies=True) if piece.name in tensors.tensors]
+        for piece in [*self.engine.pieces(copies=True), *untrained]:
             tensors.require(piece.name, piece.full_shape)
             tensors.read_into(piece.name, piece.offset, piece.values)
         self.engine.adopt_pieces(checkpoint.record.updates)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,7 +15,9 @@ from data_pipeline.errors import InputError
 from ..config.checks import check_recipe
 from ..config.recipe import Recipe
 
-TIMEOUT = timedelta(minutes=60)  # the others wait this long while rank 0 checks data or exports
+TIMEOUT = timedelta(
+    hours=6
+)  # the others wait while rank 0 checks data or exports; in training, the watchdog is quicker
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ def join(place: Place, device_type: str) -> torch.device:
     os.environ.update(
         DS_ACCELERATOR=device_type, RANK=str(place.rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(place.size)
     )
+    warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)  # the new names are not in torch 2.11
     backend = "nccl" if device_type == "cuda" else "gloo"
     dist.init_process_group(backend, place.rendezvous, TIMEOUT, place.size, place.rank)
     return device

@@ -1,0 +1,62 @@
+"""`branch_from`: a new run that starts as a copy of another run's checkpoint, and from there resumes like any other."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from data_pipeline.atomic import sync, write_file
+from data_pipeline.errors import InputError
+from data_pipeline.order import Ranges, batch_at
+
+from ..checkpoint.saving import draft_folder, publish
+from ..checkpoint.store import Checkpoint
+from ..config.loading import to_yaml
+from .journal import drop_steps_after
+from .run import Run
+
+MAY_CHANGE = re.compile(
+    r"branch_from|optimizer\..*|train\.(clip|precision|spike_factor|skip_batches)|objectives\.\w+\.(weight|schedule)"
+)
+
+
+def parent_of(run: Run) -> Checkpoint:
+    assert run.recipe.branch_from is not None
+    try:
+        parent = Checkpoint.latest(Path(run.recipe.branch_from))
+    except InputError as error:
+        raise InputError(f"branch_from: {error}") from None
+    step = parent.record.step
+    if refused := [text for key, text in run.changes_since(parent).items() if not MAY_CHANGE.fullmatch(key)]:
+        raise InputError(
+            f"{'; '.join(refused)}; a branch keeps the model, the objectives and the data of {parent.folder}"
+        )
+    theirs = parent.record.run.experiment.get("train.skip_batches", [])
+    if _up_to(theirs, batch := batch_at(step, theirs)) != _up_to(run.recipe.train.skip_batches, batch):
+        raise InputError(
+            f"train.skip_batches: {parent.folder} has read up to batch {batch} and skipped {_up_to(theirs, batch)}; "
+            "keep those, and add only later ones"
+        )
+    if run.last_step <= step:
+        raise InputError(f"train.steps: a branch goes on counting from step {step}; raise it above that")
+    return parent
+
+
+def start_branch(run: Run, parent: Checkpoint, teacher: Checkpoint | None) -> None:
+    """The branch gets its own links to the files, so the parent's clean-up cannot take them away."""
+    parent.verify()
+    draft = draft_folder(run.folder, parent.record.step)
+    draft.mkdir(parents=True)
+    for name in parent.record.files:
+        try:
+            os.link(parent.folder / name, draft / name)
+        except OSError:  # another file system, or another user's file
+            sync(Path(shutil.copyfile(parent.folder / name, draft / name)))
+    write_file(run.folder / "recipe.yaml", to_yaml(run.recipe).encode())
+    if (history := parent.folder.parent.parent / "metrics.jsonl").exists():
+        drop_steps_after(Path(shutil.copyfile(history, run.folder / history.name)), parent.record.step)
+    publish(draft, parent.record.model_copy(update={"run": run.description(teacher)}))
+
+
+def _up_to(ranges: Ranges, batch: int) -> list[list[int]]:
+    return [[first, last] for first, last in ranges if first <= batch]

@@ -1,0 +1,41 @@
+"""Which steps are left without an update, and how many of them a run puts up with."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable
+
+from data_pipeline.errors import InputError
+
+from ..config.recipe import Train
+
+WINDOW = 64
+MIN_HISTORY = 8
+
+
+class Skipping:
+    """A spike is a gradient norm over `spike_factor` times the median of the last applied ones."""
+
+    def __init__(self, config: Train, recent_norms: Iterable[float] = ()) -> None:
+        self.config, self.recent_norms, self.in_a_row = config, deque(recent_norms, WINDOW), 0
+
+    @property
+    def limit(self) -> float:
+        if self.config.spike_factor is None or len(self.recent_norms) < MIN_HISTORY:
+            return math.inf
+        return self.config.spike_factor * statistics.median(self.recent_norms)
+
+    def skipped(self, norm: float) -> bool:
+        """Call this once for each step."""
+        skipped = not math.isfinite(norm) or norm > self.limit
+        self.in_a_row = self.in_a_row + 1 if skipped else 0
+        if norm and not skipped:
+            self.recent_norms.append(norm)
+        return skipped
+
+    def check(self) -> None:
+        if self.in_a_row > self.config.max_skipped:
+            raise InputError(
+                f"train.max_skipped: {self.in_a_row} steps in a row had a gradient that spiked or was not finite; "
+                "branch from a checkpoint with a lower optimizer.lr, or with train.skip_batches"
+            )

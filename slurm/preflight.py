@@ -1,0 +1,97 @@
+"""What is left to do for a recipe, and what would otherwise fail hours after it was queued."""
+
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_pipeline.dataset import Dataset
+from data_pipeline.errors import InputError
+from data_pipeline.writing import token_dtype
+from megatron_ext.checkpoint.store import checkpoint_folders
+from megatron_ext.config.loading import needs_teacher, teacher_recipe
+from megatron_ext.config.recipe import Recipe
+from megatron_ext.planning.blueprint import Blueprint, in_bytes
+from megatron_ext.planning.memory import MemoryModel, usable
+from megatron_ext.training.job import check_before_data, plan_job, teacher_path, trained_teacher
+from megatron_ext.training.preparing import Pending, pending_data
+
+from .site import Site
+
+BYTES_PER_TOKEN = 3  # of text as it is stored; compressed files hold more tokens than this says
+
+
+@dataclass(frozen=True)
+class Work:
+    data: list[Pending]
+    teacher: bool
+    student: bool
+    export: bool
+
+
+def work_left(recipe: Recipe, teacher_is_coming: bool = False) -> Work:
+    """With the data at hand, this makes every check that `foresight train` would."""
+    check_before_data(recipe)
+    data = pending_data(recipe)
+    if data or teacher_is_coming:
+        return Work(data, needs_teacher(recipe) and not teacher_path(recipe), student=True, export=True)
+    job = plan_job(recipe, claimed=False)
+    exported = job.done and (job.student.folder / "hf").exists()
+    return Work([], job.stage_one is not None, not job.done, not exported)
+
+
+def check_data(recipe: Recipe, work: Work, teacher_is_coming: bool = False) -> None:
+    for dataset in work.data:
+        dataset.check()
+    for source in recipe.data.mixture.values():
+        if work.data and Path(source.path) not in [dataset.out for dataset in work.data]:
+            Dataset.open(source.path, recipe.data.cache).check()
+    if work.data and needs_teacher(recipe) and not teacher_is_coming and (path := teacher_path(recipe)):
+        trained_teacher(path, None, "teacher.path")
+
+
+class Needs:
+    """Adds up what several runs need of each disk."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self._bytes = site, Counter[int]()
+
+    def add_data(self, recipe: Recipe, datasets: list[Pending]) -> None:
+        """A hub's size is not known, so the run's budget stands in for it. Preparing takes twice the result."""
+        blueprint = Blueprint.of(recipe)
+        shares = {Path(source.path): source.weight for source in recipe.data.mixture.values()}
+        budget = recipe.data.unique_tokens or blueprint.tokens or 0
+        for dataset in datasets:
+            local = dataset.source_bytes()
+            share = shares.get(dataset.out, 1) / (sum(shares.values()) or 1)
+            tokens = local // BYTES_PER_TOKEN if local else int(share * budget)
+            width = 2 if token_dtype(blueprint.model.vocab_size) == "uint16" else 4
+            self._take(dataset.out, 2 * width * tokens, "the data")
+
+    def add_run(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> None:
+        stages = [(teacher_recipe(recipe), None)] if work.teacher else []
+        for each, its_teacher in stages + [(recipe, teacher)] * work.student:
+            blueprint = Blueprint.of(each, teacher=its_teacher, like=Blueprint.of(recipe, teacher=teacher))
+            copies = blueprint.checkpoints_kept - len(checkpoint_folders(Path(each.run_dir)))
+            self._take(Path(each.run_dir), max(1, copies) * blueprint.checkpoint_bytes, "checkpoints")
+            self._take(Path(each.run_dir), 4 * blueprint.parameters["total"], "checkpoints and the export")
+            if self.site.gpu_gb and each.parallel.device == "cuda":
+                peak = max(rank.total for rank in MemoryModel(blueprint).by_rank(each.parallel))
+                if peak > usable(self.site.gpu_gb):
+                    raise InputError(
+                        f"parallel: a rank would hold {in_bytes(peak)}, too much for GPUs of {self.site.gpu_gb:g} GB; "
+                        "`foresight plan` lists layouts that fit"
+                    )
+
+    def _take(self, path: Path, size: int, what: str) -> None:
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        if not os.access(existing, os.W_OK):
+            raise InputError(f"{existing} cannot be written to, and {what} would go there; choose another folder")
+        disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
+        self._bytes[disk] += size
+        if self._bytes[disk] > free:
+            raise InputError(
+                f"disk: with {what}, about {in_bytes(self._bytes[disk])} are needed and {existing} has "
+                f"{in_bytes(free)} free; choose another folder, or keep fewer checkpoints"
+            )

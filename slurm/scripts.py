@@ -1,0 +1,118 @@
+"""A recipe's jobs, and their sbatch scripts."""
+
+import shlex
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from data_pipeline.errors import InputError
+from megatron_ext.config.recipe import Recipe
+
+from .site import Site, one_line
+
+PINNED = "recipe.yaml"
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Scripts:
+    """`folder` holds the scripts, their logs and the pinned recipe."""
+
+    site: Site
+    recipe: Recipe
+    folder: Path
+
+    def data(self, jobs: int) -> list[Script]:
+        make = ("data", "make", self.folder / PINNED)
+        share = f'{self._foresight(*make)} --rank "$SLURM_ARRAY_TASK_ID" --ranks {jobs}'
+        array = self._on_cpus("tokenize", "Tokenizes one share of the sources.", share, array=f"0-{jobs - 1}")
+        return [array, self._on_cpus("merge", "Packs the shares into datasets.", self._foresight(*make))]
+
+    def training(self, stage: str) -> Script:
+        site, layout = self.site, self.recipe.parallel
+        per_node = min(layout.ranks, site.node_ranks)
+        resources = {
+            "partition": site.partition,
+            "nodes": site.nodes(self.recipe),
+            "ntasks-per-node": per_node,
+            "gpus-per-node": per_node if layout.device == "cuda" else None,
+            "cpus-per-task": site.cpus_per_rank,
+            "mem": site.memory,
+        }
+        # One task is no group of ranks: the command then starts its one rank itself.
+        srun = f"srun --kill-on-bad-exit=1 --cpus-per-task={site.cpus_per_rank}"
+        command = f"{srun} {self._foresight('train', self.folder / PINNED, '--only', stage)}"
+        about = "Stage 1: the reverse model." if stage == "teacher" else "Trains the model."
+        return self._render("teacher" if stage == "teacher" else "train", about, command, resources, saves=True)
+
+    def export(self) -> Script:
+        return self._on_cpus("export", "Writes the model to hf/.", self._foresight("export", self.recipe.run_dir))
+
+    def _foresight(self, *arguments: object) -> str:
+        return shlex.join([self.site.program, *map(str, arguments)])
+
+    def _on_cpus(self, name: str, about: str, command: str, array: str | None = None) -> Script:
+        site = self.site
+        resources = {
+            "partition": site.cpu_partition or site.partition,
+            "array": array,
+            "ntasks": 1,
+            "cpus-per-task": site.cpu_cores,
+            "mem": site.cpu_memory,
+        }
+        return self._render(name, about, command, resources, saves=False)
+
+    def _render(self, name: str, about: str, command: str, resources: dict[str, object], saves: bool) -> Script:
+        site, run_dir = self.site, Path(self.recipe.run_dir)
+        options = {
+            "job-name": f"{run_dir.name}-{name}",
+            "account": site.account,
+            **resources,
+            "time": site.time,
+            "signal": f"B:USR1@{site.warning_seconds}",
+            "output": _log_pattern(self.folder, f"{name}-{'%A_%a' if resources.get('array') else '%j'}.log"),
+        }
+        directives = [_directive(key, str(value)) for key, value in options.items() if value is not None]
+        directives += [_directive(*option.removeprefix("--").split("=", 1)) for option in site.sbatch]
+        templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+        templates.filters["quote"] = lambda path: shlex.quote(str(path))
+        text = templates.from_string(_template()).render(
+            directives=directives,
+            about=about,
+            run_dir=run_dir,
+            folder=self.folder,
+            working_dir=Path.cwd(),
+            retries=site.retries,
+            setup=site.setup and site.setup.strip(),
+            command=command,
+            saves=saves,
+        )
+        return Script(name, text)
+
+
+def _template() -> str:
+    return resources.files(__package__).joinpath("job.sbatch").read_text()
+
+
+def _directive(key: str, value: str | None = None) -> str:
+    """sbatch reads these lines itself: it knows double quotes and backslashes, and expands nothing."""
+    if value is None:
+        return f"--{key}"
+    try:
+        escaped = one_line(value).replace("\\", "\\\\").replace('"', '\\"')
+    except ValueError as error:
+        raise InputError(f"{value!r}: {error}; rename it") from None
+    return f"--{key}={value}" if shlex.quote(value) == value else f'--{key}="{escaped}"'
+
+
+def _log_pattern(folder: Path, name: str) -> str:
+    if "\\" in str(folder):
+        raise InputError(f"run_dir: Slurm cannot write logs under a path with a backslash, as {folder} has; rename it")
+    return f"{str(folder).replace('%', '%%')}/{name}"
