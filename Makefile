@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint soak gpu-check
 
 install: .venv/installed
 
@@ -14,7 +14,13 @@ demo: install
 	$(BIN)/foresight train quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+soak: install
+	$(BIN)/python tests/soak.py
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -63,6 +63,11 @@ class Mixture:
     def seq_len(self) -> int:
         return self.sources[0].dataset.manifest.seq_len
 
+    @property
+    def rows(self) -> int:
+        """In an epoch."""
+        return sum(len(source.train) for source in self.sources)
+
     def order(self, global_batch: int, seed: int, skipped: Ranges = ()) -> Order:
         return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed, skipped)
 

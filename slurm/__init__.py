@@ -1,1 +1,1 @@
-"""The place for Slurm submission code, installed as `megatron_ext.slurm`. It is empty in this release."""
+"""Submission to Slurm, installed as `megatron_ext.slurm`."""

@@ -10,7 +10,7 @@ from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
 from data_pipeline.writing import token_dtype
 from megatron_ext.checkpoint.store import checkpoint_folders
-from megatron_ext.config.loading import needs_teacher, teacher_recipe
+from megatron_ext.config.loading import needs_teacher
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.planning.blueprint import Blueprint, in_bytes
 from megatron_ext.planning.memory import MemoryModel, usable
@@ -70,9 +70,9 @@ class Needs:
             self._take(dataset.out, 2 * width * tokens, "the data")
 
     def add_run(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> None:
-        stages = [(teacher_recipe(recipe), None)] if work.teacher else []
-        for each, its_teacher in stages + [(recipe, teacher)] * work.student:
-            blueprint = Blueprint.of(each, teacher=its_teacher, like=Blueprint.of(recipe, teacher=teacher))
+        student = Blueprint.of(recipe, teacher)
+        for blueprint in ([student.stage_one()] if work.teacher else []) + [student] * work.student:
+            each = blueprint.recipe
             copies = blueprint.checkpoints_kept - len(checkpoint_folders(Path(each.run_dir)))
             self._take(Path(each.run_dir), max(1, copies) * blueprint.checkpoint_bytes, "checkpoints")
             self._take(Path(each.run_dir), 4 * blueprint.parameters["total"], "checkpoints and the export")

@@ -1,6 +1,7 @@
 """A recipe's jobs, and their sbatch scripts."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -69,7 +70,7 @@ class Scripts:
         }
         return self._render(name, about, command, resources, saves=False)
 
-    def _render(self, name: str, about: str, command: str, resources: dict[str, object], saves: bool) -> Script:
+    def _render(self, name: str, about: str, command: str, resources: Mapping[str, object], saves: bool) -> Script:
         site, run_dir = self.site, Path(self.recipe.run_dir)
         options = {
             "job-name": f"{run_dir.name}-{name}",

@@ -90,8 +90,9 @@ class Site(Section):
 
 
 def load_site(file: Path | None) -> Site:
-    if file is None and not (file := Path(DEFAULT_FILE).expanduser()).exists():
-        return Site()
+    if file is None:
+        default = Path(DEFAULT_FILE).expanduser()
+        return load_site(default) if default.exists() else Site()
     try:
         site = parse_section(Site, read_yaml(file) or {})
         if site.warning_seconds >= 60 * minutes_in(site.time) > 0:

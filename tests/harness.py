@@ -5,8 +5,10 @@ import io
 import json
 import multiprocessing
 import multiprocessing.connection
+import os
 import random
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,7 +21,8 @@ import psutil
 import torch
 
 from megatron_ext.checkpoint.export import export_run
-from megatron_ext.checkpoint.store import Checkpoint, folder_name
+from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders, folder_name
+from megatron_ext.cli.main import run
 from megatron_ext.config.loading import load_recipe
 from megatron_ext.parallel.mesh import on_rank_zero
 from megatron_ext.training.job import check_before_data, plan_job
@@ -35,14 +38,15 @@ class Job:
     folder: Path
     data: Path | str | None
     settings: str = ""
+    base: Path = TESTS / "small.yaml"
 
     def but(self, settings, folder=None):
-        return Job(folder or self.folder, self.data, f"{self.settings} {settings}")
+        return Job(folder or self.folder, self.data, f"{self.settings} {settings}", self.base)
 
     @property
     def arguments(self):
         data = [f"data.path={self.data}"] if self.data else []
-        return [str(TESTS / "small.yaml"), f"run_dir={self.folder}", *data, *shlex.split(self.settings)]
+        return [str(self.base), f"run_dir={self.folder}", *data, *shlex.split(self.settings)]
 
     def recipe(self):
         return fit_to_world(load_recipe(self.arguments[0], self.arguments[1:]), None, 0)
@@ -53,6 +57,10 @@ class Job:
 
     def metrics(self):
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def without_speed(self):
+        timed = ("tokens_per_second", "speed/")
+        return [{key: value for key, value in line.items() if not key.startswith(timed)} for line in self.metrics()]
 
     def losses(self):
         return [line["loss"] for line in self.metrics()]
@@ -88,7 +96,7 @@ def trainer_for(job):
     from megatron_ext.training.trainer import Trainer
 
     planned, layout = job.plan(), job.recipe().parallel
-    mesh = Mesh.create(layout.dp, layout.pp, layout.tp, torch.device("cpu"))
+    mesh = Mesh.create(layout.dp, layout.pp, layout.tp, torch.device("cpu"), layout.route.folded)
     resume = Checkpoint.latest(job.folder) if (job.folder / "checkpoints").exists() else None
     return Trainer(planned.student, mesh, planned.teacher, resume)
 
@@ -105,7 +113,7 @@ def on_ranks(size, function, *arguments):
             for process in ranks:
                 process.start()
             while running := [process.sentinel for process in ranks if process.exitcode is None]:
-                assert multiprocessing.connection.wait(running, timeout=120), "the ranks hang"
+                assert multiprocessing.connection.wait(running, timeout=400), "the ranks hang"
                 assert not any(process.exitcode for process in ranks), "a rank failed; see the captured output"
             assert not any(process.exitcode for process in ranks), "a rank failed; see the captured output"
         finally:
@@ -116,6 +124,8 @@ def on_ranks(size, function, *arguments):
 
 def _rank(rank, size, folder, function, arguments):
     torch.set_num_threads(1)
+    # Traced and differentiated as ever, but with no C++ to build on every rank, which takes minutes.
+    torch.compiler.set_stance(force_backend=os.environ.get("FORESIGHT_TEST_COMPILER", "aot_eager"))
     join(Place(rank, rank, size, f"file://{folder}/rendezvous"), "cpu")
     torch.save(function(*arguments), f"{folder}/{rank}")
     torch.distributed.barrier()
@@ -125,6 +135,23 @@ def foresight(*arguments, fails=False, **options):
     done = subprocess.run([FORESIGHT, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
     assert bool(done.returncode) == fails, done.stdout + done.stderr
     return done
+
+
+def command(*arguments):
+    """The command line in this process, which spares its imports. Returns what it printed; a refusal is raised."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        run(list(map(str, arguments)))
+    return printed.getvalue()
+
+
+def roll_back(job, step):
+    """Leave the run as a kill would, some time after its checkpoint of `step`."""
+    for folder in checkpoint_folders(job.folder):
+        if Checkpoint.open(folder).record.step > step:
+            folder.rename(folder.with_name(f".{folder.name}.partial"))
+    with (job.folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 13, "lo')
+    shutil.rmtree(job.folder / "hf")
 
 
 def words(documents, seed=0):

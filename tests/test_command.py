@@ -14,10 +14,16 @@ import pytest
 from harness import FORESIGHT, TESTS, Job, foresight, gone, train, wait_until
 
 
+def as_on_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+
+
 def start(job, *launcher):
     """A job that is running its steps, and its ranks."""
-    command = [*(launcher or [FORESIGHT]), "train", *job.but("train.steps=100000").arguments]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    command = [*(launcher or [FORESIGHT]), "train", *job.but("train.steps=100000 train.max_minutes=3").arguments]
+    process = subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=as_on_a_terminal
+    )
     metrics = job.folder / "metrics.jsonl"
     wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 2))
     assert process.poll() is None, process.stderr.read()
@@ -54,7 +60,7 @@ def test_from_text_to_an_exported_model_with_no_compiler_and_no_activated_enviro
     assert "teacher 3/3" in done.stdout and "student 3/3" in done.stdout and "\r" not in done.stdout and not done.stderr
     run = Job(tmp_path / "runs" / "tiny", None)
     terms = {"loss/ntp", "loss/fsp_revlm", "loss/nextlat/latent", "loss/nextlat/kl"}
-    assert set(run.metrics()[0]) == {"step", "tokens", "loss", "grad_norm", "lr", "tokens_per_second", *terms}
+    assert set(run.without_speed()[0]) == {"step", "tokens", "loss", "grad_norm", "lr", *terms}
     assert "val/loss/ntp" in run.metrics()[-1] and run.metrics()[-1]["tokens"] == 3 * 8 * 16
     assert "Already finished" in foresight("train", "runs/tiny/recipe.yaml", **here).stdout
 

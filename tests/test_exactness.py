@@ -3,6 +3,7 @@
 A run takes two steps. Adam's first moment, read from its checkpoints, gives the gradient that the second one applied.
 """
 
+import contextlib
 import functools
 
 import pytest
@@ -41,10 +42,23 @@ CASES = {
     "objectives.fsp_revlm.weight=1 teacher.layer=1",
     "plug-in": f"plugins='{TESTS.parent}/examples/contrastive.py' objectives.contrastive.temperature=0.3",
 }
+OPTIONS = {
+    "sequence": "parallel.sequence=true",
+    "selective": "speed.recompute=selective",
+    "layer": "speed.recompute=layer",
+    "compiled": "speed.compile=true",
+    "dualpipev": "parallel.schedule=dualpipev train.clip=0.3",
+    "split": "parallel.split=[1,3]",
+}
+TOGETHER = " ".join(OPTIONS[name] for name in ("sequence", "selective", "compiled", "dualpipev"))
+CASES |= {name: f"{MAIN} {option}" for name, option in OPTIONS.items()} | {
+    "together": f"{CASES['all']} {TOGETHER} model.layers=5 parallel.split=[1,2,1,1]",
+    "together-bf16-tied": f"{CASES['all-bf16-clipped-tied']} {TOGETHER} speed.recompute=layer speed.compile=false",
+}
 EVERYWHERE = ["main", "main-clipped-tied"]
 EACH = [*ALONE, "variants", "plug-in", "main-bf16"]
 LAYOUTS = {
-    "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all"]),
+    "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev"]),
     "dp2": ("parallel.dp=2", EVERYWHERE),
     "tp2": ("parallel.tp=2", EVERYWHERE),
     "pp2": ("parallel.pp=2", ["ntp", *EVERYWHERE]),
@@ -52,7 +66,7 @@ LAYOUTS = {
     "tp2-pp2": ("parallel.tp=2 parallel.pp=2", EACH),
     "2x2x2": (
         "parallel.dp=2 parallel.tp=2 parallel.pp=2",
-        [*EVERYWHERE, "main-clipped", "all", "all-bf16-clipped-tied"],
+        [*EVERYWHERE, "main-clipped", "all", "all-bf16-clipped-tied", *OPTIONS, "together", "together-bf16-tied"],
     ),
 }
 
@@ -67,7 +81,8 @@ def trained(tmp_path_factory, row_data, teacher_run):
             case: Job(tmp_path_factory.mktemp(f"{layout}-{case}"), row_data, f"{common} {CASES[case]}")
             for case in cases
         }
-        train(*jobs.values())
+        with contextlib.suppress(AssertionError):  # the cases that did not finish fail by themselves
+            train(*jobs.values())
         return jobs
 
     return jobs_at

@@ -22,8 +22,7 @@ def _logit_shards(job, rows):
     trainer = trainer_for(job)
     stage, seen = trainer.stage, []
     if stage.last:
-        head = stage.model.embed_tokens if stage.config.tie_embeddings else stage.lm_head
-        stage.model.norm.register_forward_hook(lambda *call: seen.append(call[2] @ head.weight.T))
+        stage.model.norm.register_forward_hook(lambda *call: seen.append(call[2] @ stage.head.weight.T))
     trainer.evaluate([(row[None],) for row in rows], 0, Tally())
     return torch.cat(seen) if seen else None
 

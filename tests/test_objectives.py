@@ -19,7 +19,7 @@ from megatron_ext.model.config import LlamaConfig
 from megatron_ext.model.initialize import initialize
 from megatron_ext.model.llama import Llama
 from megatron_ext.model.teacher import Teacher
-from megatron_ext.objectives import Batch, Context, Objective, States, Term, ahead
+from megatron_ext.objectives import Batch, Context, CrossEntropy, Objective, States, Term, ahead
 from megatron_ext.objectives.combined import Objectives
 from megatron_ext.objectives.registry import BUILT_IN, Registry
 from megatron_ext.objectives.tally import Tally
@@ -135,8 +135,8 @@ def test_editing_one_document_moves_no_other():
 
 
 def test_rope_tells_256_from_257_in_bf16():
-    rotated = Geometry.of(torch.tensor([[256, 257]]), CONFIG).rotate(torch.ones(1, 1, 2, 8, dtype=torch.bfloat16))
-    assert rotated[0, 0, :, 0].tolist() == pytest.approx([math.cos(p) - math.sin(p) for p in (256, 257)], abs=0.01)
+    rotated = Geometry.of(torch.tensor([[256, 257]]), CONFIG).rotate(torch.ones(2, 1, 8, dtype=torch.bfloat16))
+    assert rotated[:, 0, 0].tolist() == pytest.approx([math.cos(p) - math.sin(p) for p in (256, 257)], abs=0.01)
 
 
 def test_nextlat_has_the_papers_size_at_the_papers_width():
@@ -174,6 +174,21 @@ def test_a_loss_of_the_wrong_shape_is_refused():
     states, scales = States(None, torch.zeros(1, 4, 16), None, {}), dict.fromkeys(objectives.counts(batch), 1.0)
     with pytest.raises(ValueError, match="objective mean must give a count and a loss for each position"):
         objectives(states, batch, Embedding(307, 16, TensorGroup()), scales, Tally())
+
+
+def test_a_prediction_counted_where_there_is_no_label_is_refused():
+    class Careless(Objective):
+        def counts(self, batch):
+            return {Term(): batch.reaches(1)}
+
+        def forward(self, states, batch):
+            return {Term(): CrossEntropy(states.final, 1)}
+
+    batch, objectives = batch_of([4]), Objectives({"careless": (Careless, Careless.Config())}, Context(CONFIG))
+    states, scales = States(None, torch.zeros(1, 4, 16), None, {}), dict.fromkeys(objectives.counts(batch), 1.0)
+    objectives(states, batch, Embedding(307, 16, TensorGroup()), scales, tally := Tally())
+    with pytest.raises(ValueError, match=r"objective careless counts .* where no label is to be predicted"):
+        tally.metrics(scales, torch.clone)
 
 
 def test_only_the_objectives_package_names_an_objective():

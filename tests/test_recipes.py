@@ -137,3 +137,8 @@ def test_a_split_keeps_every_layer_and_evens_out_the_work(layers, stages, extra)
     assert all(split) or layers < stages
     work = [len(stage) + extra * (number == stages - 1) for number, stage in enumerate(split)]
     assert all(load <= min(work) + 1 + 1e-9 for load, stage in zip(work, split, strict=True) if len(stage) > 1)
+
+
+def test_switching_an_objective_on_keeps_its_settings():
+    assert load_recipe("1.3b-nextlat", ["objectives.nextlat=on"]).objectives["nextlat"]["horizon"] == 2
+    assert not load_recipe("1.3b-nextlat", ["objectives.nextlat=False"]).objectives

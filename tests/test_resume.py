@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from harness import TESTS, Job, assert_close, on_ranks, train, trainer_for
+from harness import TESTS, Job, assert_close, on_ranks, roll_back, train, trainer_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,20 +23,6 @@ SETTINGS = (
 STATE = ("weight", "exp_avg", "exp_avg_sq")
 
 
-def roll_back(job, step):
-    """Leave the run as a kill would, some time after its checkpoint of `step`."""
-    for folder in checkpoint_folders(job.folder):
-        if Checkpoint.open(folder).record.step > step:
-            folder.rename(folder.with_name(f".{folder.name}.partial"))
-    with (job.folder / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 13, "lo')
-    shutil.rmtree(job.folder / "hf")
-
-
-def without_speed(job):
-    return [{key: value for key, value in line.items() if key != "tokens_per_second"} for line in job.metrics()]
-
-
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_resumed_run_is_bit_identical_and_at_other_layouts_close(tmp_path, text_data, precision):
     whole = Job(tmp_path / "whole", text_data, f"{SETTINGS} train.precision={precision} parallel.pp=2")
@@ -45,7 +31,7 @@ def test_a_resumed_run_is_bit_identical_and_at_other_layouts_close(tmp_path, tex
     for step in (5, 6):
         roll_back(broken, step)
         train(broken)
-    assert without_speed(broken) == without_speed(whole)
+    assert broken.without_speed() == whole.without_speed()
     assert [line["step"] for line in broken.metrics()] == list(range(1, 13))
     for kind in STATE:
         assert_close(broken.tensors(kind), whole.tensors(kind), 0)

@@ -5,8 +5,7 @@ import json
 import shutil
 
 import pytest
-from harness import Job, assert_close, on_ranks, read_tensors, train, trainer_for
-from test_resume import roll_back
+from harness import Job, assert_close, on_ranks, read_tensors, roll_back, train, trainer_for
 
 from data_pipeline.errors import InputError
 from data_pipeline.formats import ReadOptions
@@ -85,6 +84,11 @@ def test_an_unfit_teacher_is_refused(tmp_path, corpus, row_data, teacher_run):
     with pytest.raises(InputError, match="was made with another tokenizer than"):
         Job(tmp_path / "mix", None, f"data.mixture.a.path={row_data} data.mixture.b.path={tmp_path / 'data'}").plan()
 
+    with pytest.raises(InputError, match=r"teacher.train.steps: an untrained teacher"):
+        student.but("train.steps=0").plan()
+    with pytest.raises(InputError, match=r"teacher.model.dimm: unknown key; did you mean dim"):
+        student.but(f"teacher.path={teacher_run} teacher.model.dimm=8").plan()
+
     unfinished = Job(shutil.copytree(teacher_run, tmp_path / "unfinished"), None)
     roll_back(unfinished, 1)
     with pytest.raises(InputError, match="has not finished training"):
@@ -95,7 +99,7 @@ def test_a_teacher_can_have_its_own_data_and_steps(tmp_path, text_data, row_data
     job = Job(tmp_path, row_data, f"{STUDENT} teacher.data.path={text_data} teacher.train.steps=3 teacher.model.dim=8")
     train(job)
     record = Checkpoint.latest(tmp_path / "teacher").record
-    assert (record.step, record.run.model.dim) == (3, 8)
+    assert (record.step, record.run.model.dim, record.run.model.ffn_dim) == (3, 8, 12)
     assert Job(tmp_path / "teacher", None).metrics()[-1]["data/main/unique_tokens"] == 3 * 8 * 16
     assert job.tensors()["objectives.fsp_revlm.projection.weight"].shape == (8, 32)
 
@@ -109,8 +113,8 @@ def test_stored_states_give_the_online_losses_and_their_pass_resumes(tmp_path, t
     stored = online.but("teacher.states=stored", tmp_path / "stored")
     printed = train(online, stored)
     assert "Stored teacher states take 312kB" in printed  # 609 rows x 16 tokens x 16 wide x 2 bytes
-    for ours, theirs in zip(stored.metrics(), online.metrics(), strict=True):
-        assert ours | {"tokens_per_second": 0} == pytest.approx(theirs | {"tokens_per_second": 0}, rel=2**-11)
+    for ours, theirs in zip(stored.without_speed(), online.without_speed(), strict=True):
+        assert ours == pytest.approx(theirs, rel=2**-11)
 
     # As if killed with one shard of three written.
     (folder,) = (shard.parent for shard in data.glob("teacher-states/*/shard.00002.mds"))

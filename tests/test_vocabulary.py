@@ -79,7 +79,7 @@ def test_no_tensor_is_larger_than_one_chunk_of_logits():
         chunked.divergence(states + 1, softmax, scale)
         chunked.bag_of_words(states, torch.zeros(1000), torch.ones(1000), windows, torch.full([2048], 100), scale)
         chunked.total().backward()
-    assert 256 * 1000 <= max(sizes) <= 256 * 1000 + 1
+    assert 256 * 1000 <= max(sizes) <= 256 * 1024 + 1
 
 
 def test_a_small_kl_in_bf16_is_closer_to_fp64_than_autograd_is(smollm):

@@ -8,17 +8,24 @@ from pathlib import Path
 
 from data_pipeline.errors import InputError, Stopped
 
+from ..bench.options import add_workload_options
+from .arguments import positive
 
-def main() -> int:
+
+def run(words: list[str]) -> None:
     parser = _parser()
-    arguments, rest = parser.parse_known_args()
+    arguments, rest = parser.parse_known_args(words)
     # argparse takes overrides only in one run, so it leaves those that come after an option.
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     module, function = arguments.run.split(":")
+    getattr(importlib.import_module(f".{module}", __package__), function)(arguments)
+
+
+def main() -> int:
     try:
-        getattr(importlib.import_module(f".{module}", __package__), function)(arguments)
+        run(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,17 +52,18 @@ def _parser() -> argparse.ArgumentParser:
     train.set_defaults(run="train:train")
 
     plan = commands.add_parser("plan", parents=[_recipe()], help="what a recipe needs: memory, time, disk, layouts")
-    plan.add_argument("--gpus", metavar="N", type=_positive, help="default: as many as the recipe's layout has")
-    plan.add_argument("--gpu-gb", metavar="GB", type=_positive, default=80, help="a GPU's memory; default: 80")
-    plan.add_argument("--tflops", metavar="N", type=_positive, default=989, help="a GPU's peak; default: 989, an H100")
-    plan.add_argument("--utilisation", metavar="PERCENT", type=_positive, default=40, help="of that; default: 40")
-    plan.add_argument("--vocab-size", metavar="N", type=_positive, help="default: from the data or its recipe")
-    plan.add_argument("--seq-len", metavar="N", type=_positive, help="default: from the data or its recipe")
+    plan.add_argument("--gpus", metavar="N", type=positive, help="default: as many as the recipe's layout has")
+    plan.add_argument("--gpu-gb", metavar="GB", type=positive, default=80, help="a GPU's memory; default: 80")
+    plan.add_argument("--tflops", metavar="N", type=positive, default=989, help="a GPU's peak; default: 989, an H100")
+    plan.add_argument("--utilisation", metavar="PERCENT", type=positive, default=40, help="of that; default: 40")
+    plan.add_argument("--vocab-size", metavar="N", type=positive, help="default: from the data or its recipe")
+    plan.add_argument("--seq-len", metavar="N", type=positive, help="default: from the data or its recipe")
+    plan.add_argument("--layouts", metavar="N", type=int, default=8, help="how many others to list; default: 8")
     plan.set_defaults(run="plan:plan")
 
     slurm = argparse.ArgumentParser(add_help=False)
     slurm.add_argument("--site", metavar="FILE", type=Path, help="default: ~/.config/foresight/site.yaml, if it exists")
-    slurm.add_argument("--nodes", metavar="N", type=_positive, help="sets parallel.dp to fill them")
+    slurm.add_argument("--nodes", metavar="N", type=positive, help="sets parallel.dp to fill them")
     slurm.add_argument("--dry-run", action="store_true", help="write and print the scripts, and queue nothing")
     submit = commands.add_parser("submit", parents=[_recipe(), slurm], help="queue a recipe's jobs with Slurm")
     submit.set_defaults(run=".slurm.command:submit")
@@ -71,6 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", metavar="DIR", type=Path, help="default: the run's own hf/")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the run's precision")
     export.set_defaults(run="export:export_checkpoint")
+
+    bench = commands.add_parser("bench", help="time the loss pass, a stage and a whole step, on synthetic tokens")
+    bench.add_argument("levels", metavar="LEVEL", nargs="*", help="loss, stage or step; default: all three")
+    bench.add_argument("--objectives", metavar="A,B+C", help="default: each by itself")
+    add_workload_options(bench)
+    bench.set_defaults(run=".bench.table:bench")
     return parser
 
 
@@ -98,36 +112,30 @@ def _add_data(data: argparse.ArgumentParser) -> None:
     reading.add_argument("--split", metavar="NAME", default="train", help="of a hub dataset; default: train")
 
     tokenizer = commands.add_parser("tokenizer", parents=[reading], help="train a lossless sentencepiece tokenizer")
-    tokenizer.add_argument("--vocab-size", metavar="N", type=_positive, required=True)
+    tokenizer.add_argument("--vocab-size", metavar="N", type=positive, required=True)
     tokenizer.set_defaults(run="data:tokenizer")
 
     prepare = commands.add_parser("prepare", parents=[reading], help="tokenize text and pack it into shards")
     prepare.add_argument(
         "--tokenizer", metavar="NAME_OR_DIR", required=True, help="a folder, a sentencepiece model file or a hub name"
     )
-    prepare.add_argument("--seq-len", metavar="N", type=_positive, required=True, help="tokens in a row")
+    prepare.add_argument("--seq-len", metavar="N", type=positive, required=True, help="tokens in a row")
     prepare.add_argument("--val-fraction", metavar="F", type=float, default=0.01, help="of documents; default: 0.01")
-    prepare.add_argument("--workers", metavar="N", type=_positive, help="default: every core")
+    prepare.add_argument("--workers", metavar="N", type=positive, help="default: every core")
     prepare.add_argument("--shard-mb", metavar="MB", type=float, default=32, help="a shard's tokens; default: 32")
     prepare.add_argument("--rank", metavar="R", type=int, help="tokenize only share R, from 0, of --ranks")
-    prepare.add_argument("--ranks", metavar="N", type=_positive)
+    prepare.add_argument("--ranks", metavar="N", type=positive)
     prepare.add_argument("--merge", action="store_true", help="pack what the ranks tokenized")
     prepare.set_defaults(run="data:prepare")
 
     make = commands.add_parser("make", parents=[_recipe()], help="prepare the datasets that a recipe describes")
     make.add_argument("--rank", metavar="R", type=int, help="tokenize only share R, from 0, of --ranks")
-    make.add_argument("--ranks", metavar="N", type=_positive)
+    make.add_argument("--ranks", metavar="N", type=positive)
     make.set_defaults(run="make:make")
 
     show = commands.add_parser("show", help="a dataset's statistics or documents, or a run's batch")
     show.add_argument("location", metavar="DIR", help="a dataset or a run")
     show.add_argument("--documents", action="store_true", help='decode the documents, one {"text": ...} a line')
     show.add_argument("--split", choices=["train", "val"], default="train", help="for --documents; default: train")
-    show.add_argument("--step", metavar="N", type=_positive, help="print the run's batch at this step, a row a line")
+    show.add_argument("--step", metavar="N", type=positive, help="print the run's batch at this step, a row a line")
     show.set_defaults(run="show:show")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"it should be a whole number from 1 up, not {text!r}")
-    return int(text)

@@ -63,7 +63,7 @@ def _show_batch(recipe_file: Path, step: int) -> None:
         for source, trained_on in zip(mixture.sources, ids, strict=True):
             if source.dataset.manifest.id != trained_on:
                 raise InputError(f"{source.dataset.location} no longer holds the data that this run read; restore it")
-    if step > (last_step := count_steps(recipe, mixture)):
+    if step > (last_step := count_steps(recipe.train, mixture.seq_len, mixture.rows)):
         raise InputError(f"--step: the run ends at step {last_step}")
     order = mixture.order(recipe.train.global_batch, recipe.seed, recipe.train.skip_batches)
     decode = mixture.sources[0].dataset.tokenizer().decode

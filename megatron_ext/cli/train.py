@@ -20,6 +20,7 @@ from ..checkpoint.export import export_run
 from ..config.loading import load_recipe, needs_teacher
 from ..config.recipe import Recipe
 from ..parallel.mesh import on_rank_zero
+from ..training.backends import check_backends
 from ..training.job import Job, check_before_data, claim, plan_job
 from ..training.launch import launch
 from ..training.progress import say, warn
@@ -45,6 +46,7 @@ def train_recipe(recipe: Recipe, began: float, place: Place | None = None, only:
     """`place` is this process's, if it is one rank of a launcher's. `train.max_minutes` counts from `began`."""
     recipe = fit_to_world(recipe, place.size if place else None, torch.cuda.device_count())
     check_before_data(recipe)
+    check_backends(recipe.speed, recipe.parallel.device, recipe.train.dtype)
     deadline = recipe.train.max_minutes and began + 60 * recipe.train.max_minutes
     with ExitStack() as held:
         if place is not None:

@@ -11,8 +11,7 @@ def check_recipe(recipe: Recipe) -> None:
     model, train, layout, data = recipe.model, recipe.train, recipe.parallel, recipe.data
     _check_shape(model)
     check_tensor_split(model, layout.tp)
-    if layout.pp > model.layers:
-        raise InputError(f"parallel.pp: {layout.pp} stages are more than model.layers; use {model.layers} or fewer")
+    _check_pipeline(recipe)
     if train.global_batch % (multiple := layout.replicas * train.micro_batch):
         raise InputError(
             f"train.global_batch: {train.global_batch} is not a multiple of parallel.dp x train.micro_batch "
@@ -38,8 +37,31 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("model.frozen: a random backbone is no use frozen; set model.init_from")
     if model.frozen and not recipe.objectives:
         raise InputError("model.frozen: nothing is left to train; name an objective")
-    if model.frozen and layout.pp > 1:
-        raise InputError("parallel.pp: with model.frozen, earlier stages would have nothing to train; use 1")
+    if model.frozen and layout.route.stages > 1:
+        raise InputError("parallel.pp: with model.frozen, earlier stages would have nothing to train; use 1, and 1f1b")
+
+
+def _check_pipeline(recipe: Recipe) -> None:
+    layout, layers, train = recipe.parallel, recipe.model.layers, recipe.train
+    stages = layout.route.stages
+    if stages > layers:
+        most = layers * layout.pp // stages
+        advice = f"use {most} or fewer" if most else "use parallel.schedule=1f1b"
+        raise InputError(f"parallel.pp: {stages} stages are more than model.layers; {advice}")
+    if layout.split is not None and (len(layout.split), sum(layout.split)) != (stages, layers):
+        raise InputError(
+            f"parallel.split: it must be {stages} numbers, one for each stage, that add up to {layers} layers"
+        )
+    if layout.route.folded and train.global_batch < (least := stages * layout.replicas * train.micro_batch):
+        raise InputError(
+            f"train.global_batch: DualPipeV needs 2 x pp micro-batches for each replica, so {least} rows; "
+            "raise it, or lower train.micro_batch"
+        )
+
+
+def check_sequence_split(recipe: Recipe, seq_len: int) -> None:
+    if recipe.parallel.sequence and (tokens := recipe.train.micro_batch * seq_len) % recipe.parallel.tp:
+        raise InputError(f"parallel.sequence: tp does not divide a micro-batch's {tokens} tokens; turn it off")
 
 
 def check_tensor_split(shape: Shape, tp: int, whose: str = "model") -> None:

@@ -13,10 +13,12 @@ from pydantic import ValidationError
 from data_pipeline.errors import InputError
 
 from ..checkpoint.hugging_face import read_config
-from ..model.config import Shape
+from ..model.config import LlamaConfig, Shape
 from ..objectives.combined import Chosen
+from ..objectives.cost import cost_of
 from ..objectives.ntp import NextToken
 from ..objectives.registry import Registry, RegistryError
+from ..parallel.stages import Cost
 from .checks import check_recipe
 from .layers import Tree, file_layers, find, merge, override_layer
 from .recipe import Model, Recipe
@@ -31,6 +33,11 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     if "sweep" in tree:
         raise InputError(f"sweep: {name} is a study; run it with `foresight study`")
     return from_tree(tree)
+
+
+def load_base(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """A recipe, or a study without its sweep."""
+    return from_tree({key: value for key, value in load_tree(name, overrides).items() if key != "sweep"})
 
 
 def load_tree(name: str, overrides: Sequence[str] = ()) -> Tree:
@@ -97,11 +104,17 @@ def needs_teacher(recipe: Recipe) -> bool:
     return any("teacher" in kind.reads for kind, _ in chosen_objectives(recipe).values())
 
 
+def recipe_cost(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: Shape | None) -> Cost:
+    online = teacher if recipe.teacher.states == "online" else None
+    return cost_of(model, chosen_objectives(recipe), seq_len, online, recipe.teacher.layer, recipe.model.frozen)
+
+
 def teacher_recipe(student: Recipe) -> Recipe:
     """Stage 1: the student's recipe with NTP alone, from scratch, right to left, on the same ranks."""
     tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from"})
     tree["model"] |= {"init_from": None, "frozen": False}
     tree["train"]["skip_batches"] = []
+    tree["parallel"]["split"] = None  # the student's allows for its objectives
     tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
     tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})
     tree["run_dir"] = str(Path(student.run_dir) / "teacher")
@@ -144,6 +157,10 @@ def _fit_layout(tree: Tree, student: Recipe) -> None:
     plain = parse_section(Recipe, tree)
     layout, given = plain.parallel, student.teacher.parallel
     pp = layout.pp
+    if "schedule" not in given and (
+        layout.route.stages > plain.model.layers or "global_batch" in student.teacher.train
+    ):
+        tree["parallel"]["schedule"] = "1f1b"
     if "pp" not in given:
         pp = max(n for n in range(1, pp + 1) if pp % n == 0 and n <= plain.model.layers)
     dp = layout.replicas if "dp" in given else max(1, student.parallel.ranks // (pp * layout.tp))

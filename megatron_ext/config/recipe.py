@@ -4,11 +4,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import AfterValidator, ByteSize, Field, field_validator
 
 from data_pipeline.storage import Cache, is_remote
 
-from ..model.config import Shape
+from ..model.config import Shape, Speed
+from ..parallel.stages import Route
 from .section import Amount, Count, Fraction, Positive, Section, Size
 
 # A resolved recipe must mean the same from any working directory.
@@ -16,6 +18,7 @@ Location = Annotated[
     str, AfterValidator(lambda path: path if is_remote(path) else str(Path(path).expanduser().resolve()))
 ]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+DEFAULT_VOCABULARY = 32_000
 
 
 class Model(Shape):
@@ -28,7 +31,7 @@ class Prepare(Section):
     sources: Annotated[list[str], Field(min_length=1)]
     seq_len: Annotated[Size, Field(ge=2)]
     tokenizer: str | None = None
-    vocab_size: Size = 32_000
+    vocab_size: Size = DEFAULT_VOCABULARY
     val_fraction: BelowOne = 0.01
     text_column: str = "text"
     separator: str | None = None
@@ -61,12 +64,19 @@ class Parallel(Section):
     dp: Size | None = None
     tp: Size = 1
     pp: Size = 1
-    schedule: Literal["1f1b"] = "1f1b"
+    schedule: Literal["1f1b", "dualpipev"] = "1f1b"
+    sequence: bool = False
+    split: list[Size] | None = None  # each stage's number of layers
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
     @property
     def replicas(self) -> int:
         return self.dp or 1
+
+    @property
+    def route(self) -> Route:
+        """The first pipeline rank's."""
+        return Route(0, self.pp, self.schedule == "dualpipev")
 
     @property
     def ranks(self) -> int:
@@ -86,6 +96,10 @@ class Train(Section):
     skip_batches: list[tuple[Size, Size]] = []
     max_minutes: Positive | None = None
     hang_minutes: Positive = 30.0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     @field_validator("skip_batches")
     @classmethod
@@ -149,6 +163,7 @@ class Recipe(Section):
     train: Train
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
+    speed: Speed = Speed()
     validation: Validation = Validation()
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Wandb()

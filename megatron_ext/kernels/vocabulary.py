@@ -11,16 +11,18 @@ the KL is a small difference of large numbers, which logits rounded to bf16 woul
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..parallel.layers import Sharded
+from . import rowwise
 
-CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}
+CPU_CHUNK, GPU_CHUNK = 256, 1024  # tokens
+ALIGNMENT = 64  # of the chunk's rows: with an odd vocabulary, cuBLAS would fall back to its slow kernels
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,14 @@ class VocabularyPass:
     `total` then gives the scaled sum, ready for `backward`.
     """
 
-    def __init__(self, head: Sharded, chunk: int | None = None, find_top: bool = False) -> None:
+    def __init__(self, head: Sharded, chunk: int | None = None, find_top: bool = False, triton: bool = False) -> None:
         self.head, self.group, self.find_top = head, head.group, find_top
         self.training = torch.is_grad_enabled()
-        self.chunk = chunk or CHUNK_TOKENS.get(head.weight.device.type, 256)
+        self.chunk = chunk or (CPU_CHUNK if head.weight.is_cpu else GPU_CHUNK)
+        self.rowwise = import_module(".triton_rowwise", __package__) if triton else rowwise
         self.wide = torch.promote_types(head.weight.dtype, torch.float32)
         self.weight = self._operand(head.weight.detach())
-        self._buffer: Tensor | None = None
+        self._buffers: tuple[Tensor, Tensor] | None = None
         self._weight_gradient: Tensor | None = None
         self._gradients: list[tuple[Tensor, Tensor]] = []
         self._total = self.weight.new_zeros((), dtype=self.wide)
@@ -88,17 +91,17 @@ class VocabularyPass:
         losses = states.new_empty(len(states), dtype=self.wide)
         gradient = torch.empty_like(states, dtype=self.wide) if self.training else None
         bias_gradient = torch.zeros_like(bias, dtype=self.wide)
-        for rows, logits in self._logits(states):
-            flat, bag = self._bag_indexes(windows[rows], sizes[rows])
+        for rows, logits, slopes in self._logits(states):
+            assert self._buffers is not None
+            flat_logits, flat_slopes = self._buffers
             # softplus(z) - z = softplus(-z). Assigning, unlike adding, counts a repeated token once.
-            logits += our_bias
-            flat[bag] = -flat[bag]
-            losses[rows] = F.softplus(logits) @ our_weights
+            bag = self._bag_indexes(windows[rows], sizes[rows])
+            flat_logits[bag] = flat_logits[bag].neg_().sub_(bias[windows[rows]], alpha=2)
+            losses[rows] = self.rowwise.logistic(logits, slopes, our_bias, our_weights)
             if gradient is not None:
-                logits.sigmoid_().mul_(our_weights)
-                flat[bag] = -flat[bag]
-                bias_gradient[span.start : span.stop] += scale[rows] @ logits
-                slopes = self._operand(logits)
+                flat_slopes[bag] = flat_slopes[bag].neg_()
+                slopes = self._operand(slopes)
+                bias_gradient[span.start : span.stop] += self._product(self._operand(scale[None, rows]), slopes)[0]
                 gradient[rows] = self._product(slopes, self.weight)
                 self._add_to_head(slopes, states[rows] * scale[rows, None])
         self._record(
@@ -113,7 +116,7 @@ class VocabularyPass:
         if self._weight_gradient is not None:
             self._gradients.append((self.head.weight, self._weight_gradient))
         inputs, gradients = zip(*self._gradients, strict=True) if self._gradients else ((), ())
-        self._buffer, self._weight_gradient, self._gradients = None, None, []
+        self._buffers, self._weight_gradient, self._gradients = None, None, []
         return _WithGradients.apply(self._total, list(gradients), *inputs)
 
     def _softmax(
@@ -128,66 +131,80 @@ class VocabularyPass:
             ours = (labels >= span.start) & (labels < span.stop)
             columns = ((labels - span.start) * ours)[:, None]
 
-        for rows, logits in self._logits(states):
-            peaks = self.group.reduce_(logits.amax(-1), dist.ReduceOp.MAX)
+        for rows, logits, exponentials in self._logits(states):
             if top is not None:
-                best, where = logits.max(-1)
-                top[rows] = torch.where(best == peaks, where + span.start, self.head.full_shape[0])
+                top[rows] = logits.argmax(-1) + span.start
             if labels is not None:
-                label_logits[rows] = logits.gather(1, columns[rows])[:, 0] * ours[rows]
-            exponentials = logits.sub_(peaks[:, None]).exp_()
-            sums = self.group.reduce_(exponentials.sum(-1))
+                label_logits[rows] = logits.gather(1, columns[rows])[:, 0]
+            # Each rank takes its own peak, so the chunk is worked on without waiting for the others.
+            our_peaks, our_sums = self.rowwise.exponentiate(logits, exponentials)
+            peaks = self.group.reduce_(our_peaks.clone(), dist.ReduceOp.MAX)
+            factors = (our_peaks - peaks).exp_()
+            sums = self.group.reduce_(our_sums * factors)
             lse[rows] = peaks + sums.log()
+            factors /= sums  # turns our exponentials into probabilities
+            if top is not None:
+                top[rows] = torch.where(our_peaks == peaks, top[rows], self.head.full_shape[0])
             if others is None:
                 continue
             if labels is not None:
                 # The label's own column is handled apart, in fp32: p - 1 is tiny when the model is sure.
-                picked = exponentials.gather(1, columns[rows])
-                label_probabilities[rows] = picked[:, 0] * ours[rows] / sums
-                exponentials.scatter_(1, columns[rows], picked * ~ours[rows, None])
+                label_probabilities[rows] = (label_logits[rows] - our_peaks).exp_() * factors
+                exponentials.scatter_(1, columns[rows], exponentials.gather(1, columns[rows]) * ~ours[rows, None])
             exponentials = self._operand(exponentials)
-            others[rows] = self._product(exponentials, self.weight) / sums[:, None]
+            torch.mul(self._product(exponentials, self.weight), factors[:, None], out=others[rows])
             if labels is not None:
-                self._add_to_head(exponentials, states[rows] * (scale[rows] / sums)[:, None])
+                self._add_to_head(exponentials, states[rows] * (scale[rows] * factors)[:, None])
 
+        if labels is not None:
+            self.group.reduce_(label_logits.mul_(ours))
         mean, gradient = others, None
         if others is not None and labels is not None:
             label_rows = self.weight[columns[:, 0]].to(self.wide) * ours[:, None]
             slopes = (label_probabilities - 1) * ours
             gradient = self.group.reduce_(others.addcmul_(slopes[:, None], label_rows))
-            mean = gradient + self.group.reduce_(label_rows)
+            mean = self.group.reduce_(label_rows).add_(gradient)
             if self._weight_gradient is not None:
                 self._weight_gradient.index_add_(0, columns[:, 0], states * (slopes * scale)[:, None])
         elif others is not None:
             self.group.reduce_(others)
         if top is not None:
             self.group.reduce_(top, dist.ReduceOp.MIN)
-        return Softmax(states.detach(), lse, mean, top), self.group.reduce_(label_logits), gradient
+        return Softmax(states.detach(), lse, mean, top), label_logits, gradient
 
-    def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's rows, and their logits [chunk, our share of V] in the shared buffer."""
-        width = len(self.weight)
-        if self._buffer is None:
+    def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's rows, their logits [chunk, our share of V], and as large a place in the model's precision.
+
+        In fp32 the two are one tensor.
+        """
+        width, stride = len(self.weight), self._stride
+        if self._buffers is None:
             self.chunk = min(self.chunk, len(states))
-            self._buffer = states.new_empty(self.chunk * width + 1, dtype=self.wide)  # see _bag_indexes for the 1
+            wide = states.new_empty(self.chunk * stride + 1, dtype=self.wide)  # see _bag_indexes for the 1
+            same = self.head.weight.dtype == self.wide
+            self._buffers = wide, wide if same else torch.empty_like(wide, dtype=self.head.weight.dtype)
         for start in range(0, len(states), self.chunk):
             rows = slice(start, start + self.chunk)
-            logits = self._buffer[: len(states[rows]) * width].view(-1, width)
-            yield rows, self._product(self._operand(states[rows]), self.weight.T, logits)
+            logits, out = (each[: len(states[rows]) * stride].view(-1, stride)[:, :width] for each in self._buffers)
+            self._product(self._operand(states[rows]), self.weight.T, logits)
+            yield rows, logits, logits if out.dtype == self.wide else out
 
-    def _bag_indexes(self, windows: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """The buffer, and the bags' places in it. Tokens that are not ours, or not in a bag, go to its spare cell."""
-        assert self._buffer is not None
+    @property
+    def _stride(self) -> int:
+        return -(-len(self.weight) // ALIGNMENT) * ALIGNMENT
+
+    def _bag_indexes(self, windows: Tensor, sizes: Tensor) -> Tensor:
+        """The bags' places in the flat buffers. Tokens that are not ours, or not in a bag, go to the spare cell."""
         span = self.head.span
-        inside = torch.arange(windows.shape[1], device=windows.device) < sizes[:, None]
-        inside &= (windows >= span.start) & (windows < span.stop)
-        row_starts = torch.arange(len(windows), device=windows.device)[:, None] * len(span)
-        return self._buffer, torch.where(inside, windows + (row_starts - span.start), len(self._buffer) - 1)
+        outside = torch.arange(windows.shape[1], device=windows.device) >= sizes[:, None]
+        outside |= (windows < span.start) | (windows >= span.stop)
+        row_starts = torch.arange(len(windows), device=windows.device)[:, None] * self._stride
+        return (windows + (row_starts - span.start)).masked_fill_(outside, self.chunk * self._stride)
 
     def _operand(self, values: Tensor) -> Tensor:
         """Round to the model's precision. The CPU has no bf16 product with an fp32 result, so there we widen again."""
         rounded = values.to(self.head.weight.dtype)
-        return rounded if values.is_cuda else rounded.to(self.wide)
+        return rounded.to(self.wide) if values.is_cpu else rounded
 
     def _product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         if left.dtype == self.wide:

@@ -1,41 +1,48 @@
 """Grouped-query attention with rotary positions, inside documents."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..parallel.layers import ColumnLinear, RowLinear
 from ..parallel.tensor import TensorGroup
 from .config import Shape
+from .documents import documents_in
+
+# Queries [N, heads, head size], keys and values [N, key-value heads, head size], and the layer that asks -> as queries.
+Mixer = Callable[[Tensor, Tensor, Tensor, nn.Module], Tensor]
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """What every layer needs to know of a micro-batch's positions.
+    """What every layer needs to know of a micro-batch's N = B T positions.
 
     It is computed afresh in fp32 and held by no module, so no cast to bf16 can merge neighbouring positions.
     """
 
-    cos: Tensor  # [B, 1, T, head size / 2]
+    cos: Tensor  # [N, 1, head size / 2]
     sin: Tensor
-    visible: Tensor  # [B, 1, T, T]: whether a query may read a key
+    mixer: Mixer  # knows which keys a query may read
 
     @classmethod
-    def of(cls, positions: Tensor, config: Shape) -> "Geometry":
-        """From positions [B, T] that restart with each document."""
-        angles = positions[:, None, :, None].float() * _frequencies(config, positions.device)
-        columns = torch.arange(positions.shape[1], device=positions.device)
-        starts = (columns - positions)[:, None, :, None]
-        return cls(angles.cos(), angles.sin(), (starts <= columns) & (columns <= columns[:, None]))
+    def of(cls, positions: Tensor, config: Shape, mixer: Mixer | None = None) -> "Geometry":
+        """From positions [B, T] that restart with each document. Without a mixer, this waits for the device."""
+        angles = positions.reshape(-1, 1, 1).float() * _frequencies(config, positions.device)
+        return cls(angles.cos(), angles.sin(), mixer or documents_in(positions.cpu(), device=positions.device))
 
     def rotate(self, heads: Tensor) -> Tensor:
-        """[B, heads, T, head size]. It pairs the two halves of a head, as Hugging Face's Llama does."""
+        """[N, heads, head size]. It pairs the two halves of a head, as Hugging Face's Llama does."""
         first, second = heads.chunk(2, dim=-1)
-        rotated = (first * self.cos - second * self.sin, second * self.cos + first * self.sin)
+        rotated = (first * self.cos).addcmul_(second, self.sin, value=-1), (second * self.cos).addcmul_(first, self.sin)
         return torch.cat(rotated, dim=-1).to(heads.dtype)
+
+    # The documents differ in every micro-batch, and compiled code would be specialised to them.
+    @torch._disable_dynamo
+    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, layer: nn.Module) -> Tensor:
+        return self.mixer(queries, keys, values, layer)
 
 
 def _frequencies(config: Shape, device: torch.device) -> Tensor:
@@ -55,21 +62,17 @@ class Attention(nn.Module):
         super().__init__()
         self.group = group
         self.head_size = config.head_size
-        self.queries_per_key = config.heads // config.kv_heads
         self.q_proj = ColumnLinear(config.dim, config.heads * self.head_size, group)
         self.k_proj = ColumnLinear(config.dim, config.kv_heads * self.head_size, group)
         self.v_proj = ColumnLinear(config.dim, config.kv_heads * self.head_size, group)
         self.o_proj = RowLinear(config.heads * self.head_size, config.dim, group)
 
     def forward(self, hidden: Tensor, geometry: Geometry) -> Tensor:
-        """[B, T, D] -> [B, T, D]."""
+        """[..., D] -> the same."""
         hidden = self.group.enter(hidden)
-        queries, keys, values = (
-            projection.local(hidden).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        queries, keys, values = [
+            projection.local(hidden).view(len(geometry.cos), -1, self.head_size)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        queries, keys = geometry.rotate(queries), geometry.rotate(keys)
-        # With a mask, `enable_gqa` would fall back on CUDA to the kernel that stores all the scores.
-        keys, values = (heads.repeat_interleave(self.queries_per_key, dim=1) for heads in (keys, values))
-        mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=geometry.visible)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        ]
+        mixed = geometry.mix(geometry.rotate(queries), geometry.rotate(keys), values, self)
+        return self.o_proj(mixed.reshape(*hidden.shape[:-1], -1))

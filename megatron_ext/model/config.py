@@ -1,4 +1,6 @@
-"""The shape of a Llama."""
+"""The shape of a Llama, and the choices that change how fast it runs but not what it computes."""
+
+from typing import Literal
 
 from pydantic import Field
 
@@ -35,6 +37,20 @@ class Shape(Section):
         """Multiply-adds that one layer's matrices take for one token."""
         return self.dim * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn_dim)
 
+    def sized(self, vocab_size: int) -> "LlamaConfig":
+        return LlamaConfig(**self.model_dump(include=set(Shape.model_fields)), vocab_size=vocab_size)
+
 
 class LlamaConfig(Shape):
     vocab_size: Size
+
+
+class Speed(Section):
+    attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"
+    losses: Literal["auto", "triton", "torch"] = "auto"
+    chunk_tokens: Size | None = None
+    optimizer: Literal["torch", "apex"] = "torch"
+    recompute: Literal["none", "selective", "layer"] = "none"
+    compile: bool = False
+    peak_tflops: Positive | None = None
+    profile_steps: list[Size] = []

@@ -1,12 +1,13 @@
-"""One pipeline stage's slice of the frozen reverse model."""
+"""One pipeline rank's slices of the frozen reverse model."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel.stages import split_layers
 from ..parallel.tensor import TensorGroup
-from .attention import Geometry
+from .attention import Geometry, Mixer
 from .batch import Batch
 from .config import LlamaConfig
 from .llama import Llama
@@ -16,30 +17,42 @@ class Teacher:
     """Not an nn.Module, so that the student's optimizer and checkpoints cannot find it."""
 
     def __init__(
-        self, config: LlamaConfig, group: TensorGroup, layer: int | None = None, stage: int = 0, stages: int = 1
+        self,
+        config: LlamaConfig,
+        group: TensorGroup,
+        layer: int | None = None,
+        layers: Sequence[int] | None = None,
+        first: bool = True,
+        last: bool = True,
+        layer_group: TensorGroup | None = None,
     ) -> None:
-        """The states are taken after the final norm, or after the first `layer` layers."""
+        """The states are taken after the final norm, or after the first `layer` layers. By default it holds all."""
         self.config, self.layer = config, layer
-        self.last = stage == stages - 1
-        layers = split_layers(layer or config.layers, stages)[stage]
-        self.model = Llama(config, group, layers, embedding=stage == 0, norm=self.last and layer is None)
+        layers = range(layer or config.layers) if layers is None else layers
+        self.model = Llama(config, group, layers, first, last and layer is None, layer_group)
         self.model.requires_grad_(False)
 
     @torch.no_grad()
-    def advance(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
-        """Take the previous stage's output, if any, through this slice. All are [B, T, teacher's width].
+    def advance(
+        self,
+        batch: Batch,
+        hidden: Tensor | None = None,
+        documents: Mixer | None = None,
+        layers: Sequence[int] | None = None,
+        last: bool = True,
+    ) -> Tensor:
+        """Take the previous stage's output, if any, through one stage's layers. `documents` are the flipped rows'.
 
-        The last stage returns the states in the rows' own order: at j, having read from the document's end back to j.
+        The last stage returns the states [B, T, teacher's width] in the rows' own order: at j, having read from the
+        document's end back to j.
         """
-        flipped = batch.flipped()
+        flipped, tokens = batch.flipped(), self.model.layer_group
         if hidden is None:
-            hidden = self.model.embed_tokens(flipped.tokens)
-        output: Tensor = self.model(hidden, Geometry.of(flipped.positions, self.config))[1]
-        if not self.last:
+            hidden = tokens.our_tokens(self.model.embed_tokens(flipped.tokens))
+        output: Tensor = self.model(hidden, Geometry.of(flipped.positions, self.config, documents), layers)[1]
+        if not last:
             return output
-        output = (
-            self.model.norm(output)
-            if self.layer is None
-            else F.rms_norm(output, [self.config.dim], eps=self.config.norm_eps)
-        )
-        return output.flip(1)
+        output = tokens.all_tokens(output, batch.tokens.shape)
+        if self.layer is None:
+            return self.model.norm(output).flip(1)
+        return F.rms_norm(output, [self.config.dim], eps=self.config.norm_eps).flip(1)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import torch
 from pydantic import field_validator
 from torch import Tensor, nn
 
 from ..config.section import Amount, Count, Section
 from ..model.attention import Geometry
 from ..model.batch import Batch
-from ..model.config import LlamaConfig
+from ..model.config import LlamaConfig, Speed
 from ..parallel.tensor import TensorGroup
 
 
@@ -47,6 +48,12 @@ class Corpus:
     documents: float
     label_counts: Tensor  # [T + 1], how many documents (their parts in one row) have n labels
 
+    @classmethod
+    def uniform(cls, vocab_size: int, seq_len: int) -> "Corpus":
+        """For building a model with no data at hand."""
+        ones = torch.ones(vocab_size + seq_len + 1, dtype=torch.double)
+        return cls(ones[:vocab_size], ones[:vocab_size], 1, ones[vocab_size:])
+
 
 @dataclass(frozen=True)
 class Context:
@@ -57,6 +64,7 @@ class Context:
     seed: int = 0
     teacher_dim: int = 0
     corpus: Corpus | None = None
+    speed: Speed = field(default_factory=lambda: Speed(attention="sdpa", losses="torch"))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ def with_ntp(chosen: Chosen) -> Chosen:
 class Objectives(nn.Module):
     def __init__(self, chosen: Chosen, context: Context) -> None:
         super().__init__()
+        self._speed = context.speed
         for name, (kind, config) in with_ntp(chosen).items():
             # A plain torch layer in an objective then starts the same on every rank, whatever else is switched on.
             with torch.random.fork_rng(devices=[]):
@@ -61,7 +62,8 @@ class Objectives(nn.Module):
 
     def forward(self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], tally: Tally) -> Tensor:
         """The sum over terms of scale x the term's sum in this micro-batch. The sums are also added to `tally`."""
-        resolver = _Resolver(VocabularyPass(head, find_top=tally.diagnose), batch)
+        vocabulary = VocabularyPass(head, self._speed.chunk_tokens, tally.diagnose, self._speed.losses == "triton")
+        resolver = _Resolver(vocabulary, batch)
         total = states.final.new_zeros((), dtype=torch.float32)
         for name, objective in self.members().items():
             counts, losses = objective.counts(batch), objective(states, batch)
@@ -80,7 +82,7 @@ class Objectives(nn.Module):
                         tally.add_agreement(key, (agrees * counts[term]).sum())
                 tally.add(key, term_sum.detach())
         tally.add_states(states.final, batch.labelled())
-        return total + resolver.vocabulary.total()
+        return total + vocabulary.total()
 
 
 class _Resolver:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..model.attention import Geometry
 from ..model.batch import Batch, ahead
+from ..model.config import LlamaConfig
 from ..model.llama import Layer, rms_norm
 from ..parallel.layers import Linear
 from .base import Context, CrossEntropy, Loss, States, Term
@@ -32,7 +33,11 @@ class DeepSeekMtp(MultiToken):
     name = "ds_mtp"
     reads = ("embedding",)
 
-    def __init__(self, config: MultiToken.Config, context: Context) -> None:
+    class Config(MultiToken.Config):
+        def products(self, model: LlamaConfig) -> float:
+            return super().products(model) + self.horizon * 2 * model.dim**2
+
+    def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.links = nn.ModuleList(Link(context) for _ in range(config.horizon))
 

@@ -6,6 +6,7 @@ from torch import nn
 from ..model.attention import Attention, Geometry
 from ..model.batch import Batch, ahead
 from ..model.config import LlamaConfig
+from ..model.documents import Batched
 from ..model.llama import rms_norm
 from .base import Context, CrossEntropy, Loss, States, Term
 from .mtp import MultiToken
@@ -32,6 +33,6 @@ class Jtp(MultiToken):
         depths = range(self.config.horizon + 1)
         embeddings = torch.stack([ahead(states.embedding, j) for j in depths], dim=2)  # [B, T, d + 1, D]
         slots = self.slot_norm(embeddings + self.gamma * states.final[:, :, None])
-        geometry = Geometry.of(torch.arange(len(depths), device=slots.device)[None], self.shape)
-        outputs = self.attention(slots.flatten(0, 1), geometry).view_as(slots)
+        positions = torch.arange(len(depths), device=slots.device).expand(batch.tokens.numel(), -1)
+        outputs = self.attention(slots, Geometry.of(positions, self.shape, Batched([(len(depths), len(positions))])))
         return {Term(depth=k): CrossEntropy(self.norm(outputs[:, :, k] + states.final), k) for k in depths[1:]}

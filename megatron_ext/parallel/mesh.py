@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .stages import Route
 from .tensor import TensorGroup
 
 Value = TypeVar("Value")
@@ -17,15 +18,14 @@ class Mesh:
     device: torch.device
     replica: int
     replicas: int
-    stage: int
-    stages: int
+    route: Route
     tensor: TensorGroup
     data_group: dist.ProcessGroup  # the same shard in every replica
     replica_group: dist.ProcessGroup  # all ranks of this replica
     ends_group: dist.ProcessGroup | None  # this shard's first and last stage, where they differ and we are one
 
     @classmethod
-    def create(cls, dp: int, pp: int, tp: int, device: torch.device) -> "Mesh":
+    def create(cls, dp: int, pp: int, tp: int, device: torch.device, folded: bool = False) -> "Mesh":
         """Every rank must call this."""
         grid = torch.arange(dp * pp * tp).view(dp, pp, tp)
         replica, stage, shard = (grid == dist.get_rank()).nonzero()[0].tolist()
@@ -33,21 +33,20 @@ class Mesh:
             device,
             replica,
             dp,
-            stage,
-            pp,
+            Route(stage, pp, folded),
             TensorGroup(shard, tp, _our_group(grid.view(-1, tp))),
             data_group=_our_group(grid.view(dp, -1).T),
             replica_group=_our_group(grid.view(dp, -1)),
-            ends_group=_our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 else None,
+            ends_group=_our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 and not folded else None,
         )
 
     @property
     def first(self) -> bool:
-        return self.stage == 0
+        return self.route.first
 
     @property
     def last(self) -> bool:
-        return self.stage == self.stages - 1
+        return self.route.last
 
     @property
     def leads_replica(self) -> bool:
@@ -56,8 +55,9 @@ class Mesh:
     def from_last_stage(self, value: Value | None) -> Value:
         """Give every rank of the replica the last stage's value."""
         box: list[Any] = [value]
-        if self.stages > 1:
-            dist.broadcast_object_list(box, group=self.replica_group, group_src=self.stages * self.tensor.size - 1)
+        if self.route.ranks > 1:
+            holder = self.route.rank_of(self.route.stages - 1) * self.tensor.size
+            dist.broadcast_object_list(box, group=self.replica_group, group_src=holder)
         return box[0]
 
 

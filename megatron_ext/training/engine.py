@@ -4,65 +4,67 @@ import contextlib
 import io
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.pipe import DualPipeVModule
 from deepspeed.runtime.pipe import PipelineModule, ProcessTopology
-from torch import Tensor, nn
+from torch import nn
 
 from ..checkpoint.boxes import boxes_of
 from ..checkpoint.saving import Piece
 from ..checkpoint.store import WEIGHT
-from ..config.recipe import Recipe
+from ..config.recipe import Optimizer, Train
 from ..parallel.layers import placements
 from ..parallel.mesh import Mesh
-from .stage import Stage
+from .stage import MicroBatches, Stage
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-MicroBatches = Sequence[tuple[Tensor, ...]]
 
 
-class _Pipeline(PipelineModule):  # type: ignore[misc]
+def _pipeline(stage: Stage, mesh: Mesh, spares: nn.ParameterList) -> PipelineModule:
     """One DeepSpeed layer for each stage, since the split is ours."""
-
-    def __init__(self, stage: Stage, mesh: Mesh, spares: nn.ParameterList) -> None:
-        super().__init__(
-            [stage if number == mesh.stage else nn.Identity() for number in range(mesh.stages)],
-            topology=ProcessTopology(["data", "pipe", "model"], [mesh.replicas, mesh.stages, mesh.tensor.size]),
-            partition_method="uniform",
-        )
-        for place in placements(stage):
-            # Without these marks the gradient norm would miss shards, and count the shared table twice.
-            place.parameter.tensor_model_parallel = place.sharded  # type: ignore[attr-defined]
-        self.spares = spares
-        self.shared = []
-        if stage.shares_embedding:
-            stage.model.embed_tokens.weight.ds_pipe_replicated = mesh.last  # type: ignore[attr-defined]
-            self.shared.append((stage.model.embed_tokens.weight, mesh.ends_group))
-
-    def get_tied_weights_and_groups(self) -> list[Any]:
-        return self.shared
+    route = mesh.route
+    pipeline = (DualPipeVModule if route.folded else PipelineModule)(
+        [partial(stage, stage=number) for number in range(route.stages)],
+        topology=ProcessTopology(["data", "pipe", "model"], [mesh.replicas, route.ranks, mesh.tensor.size]),
+        partition_method="uniform",
+    )
+    pipeline.stage, pipeline.spares = stage, spares
+    table = stage.model.embed_tokens.weight if stage.shares_embedding else None
+    pipeline.get_tied_weights_and_groups = lambda: [] if table is None else [(table, mesh.ends_group)]
+    for place in placements(pipeline):
+        # Without these marks the gradient norm would miss shards, and count the shared table twice.
+        place.parameter.tensor_model_parallel = place.sharded  # type: ignore[attr-defined]
+        place.parameter.ds_pipe_replicated = place.parameter is table and mesh.last  # type: ignore[attr-defined]
+    return pipeline
 
 
 class Engine:
-    def __init__(self, stage: Stage, mesh: Mesh, recipe: Recipe) -> None:
+    def __init__(self, stage: Stage, mesh: Mesh, train: Train, settings: Optimizer) -> None:
         self.stage, self.mesh = stage, mesh
-        settings = recipe.optimizer
         groups = self._parameter_groups(settings.weight_decay)
         spares = self._spare_parameters(len(groups))
         groups += [{"params": [spare], "copied_on": ""} for spare in spares]
-        self.adam = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+        self.adam: torch.optim.Optimizer
+        if stage.speed.optimizer == "apex":
+            from apex.optimizers import FusedAdam
+
+            self.adam = FusedAdam(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, adam_w_mode=True)
+        else:
+            self.adam = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
         # We use none of DeepSpeed's own operators. Left alone, it probes for them, and on CPU compiles one for 30 s.
         deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(dist.get_backend())
         with contextlib.redirect_stdout(io.StringIO()):
-            config = _deepspeed_config(recipe, sum(parameter.numel() for parameter in stage.parameters()))
+            config = _deepspeed_config(train, sum(parameter.numel() for parameter in stage.parameters()))
             self.deepspeed = deepspeed.initialize(
-                model=_Pipeline(stage, mesh, spares), optimizer=self.adam, config=config
+                model=_pipeline(stage, mesh, spares), optimizer=self.adam, config=config
             )[0]
         # Each group now holds one flat fp32 partition. Adam would create its state late, and a resume needs it now.
         for group in self.adam.param_groups:
@@ -70,6 +72,10 @@ class Engine:
             self.adam.state[flat] = {"step": flat.new_zeros(()), **{key: torch.zeros_like(flat) for key in MOMENTS}}
         self.adam.register_step_pre_hook(self._equalize_copies)
         self.adam.register_step_pre_hook(self._withhold_spike)
+        if stage.speed.optimizer == "apex":
+            self.adam.register_step_pre_hook(self._count_for_apex)
+        if train.precision == "bf16":
+            self._accumulate_directly()
         self._limit = math.inf
         self._norm: float | None = None
 
@@ -78,10 +84,12 @@ class Engine:
         self._limit, self._norm = limit, None
         for group in self.adam.param_groups:
             group["lr"] = lr
+        self.stage.expect(micro_batches)
         self.deepspeed.train_batch(zip(micro_batches, repeat(None)))
         return self._agreed_norm()
 
     def evaluate(self, micro_batches: MicroBatches) -> None:
+        self.stage.expect(micro_batches)
         self.deepspeed.eval_batch(zip(micro_batches, repeat(None)), reduce_output=None, bcast_loss=False)
 
     @property
@@ -152,6 +160,29 @@ class Engine:
             for group in self.adam.param_groups:
                 group["params"][0].grad = None
 
+    def _count_for_apex(self, *_: Any) -> None:
+        """apex counts steps in the group, skipped ones too. We keep the count where PyTorch does."""
+        for group in self.adam.param_groups:
+            (flat,) = group["params"]
+            group["step"] = int(self.adam.state[flat]["step"])
+            self.adam.state[flat]["step"] += flat.grad is not None
+
+    def _accumulate_directly(self) -> None:
+        """Add each bf16 gradient to the fp32 sum as it arrives, and drop it.
+
+        DeepSpeed would keep all of them, and for every micro-batch zero, add to, widen and add each one.
+        """
+        zero = self.deepspeed.optimizer
+
+        def add(parameter: Any, group: int, index: int) -> None:
+            parameter._hp_grad = zero.fp32_groups_gradients[group][index]
+            parameter._hp_grad.view_as(parameter).add_(parameter.grad)
+            zero.fp32_groups_has_gradients[group][index], parameter.grad = True, None
+
+        for group, parameters in enumerate(zero.bf16_groups):
+            for index, parameter in enumerate(parameters):
+                parameter.register_post_accumulate_grad_hook(partial(add, group=group, index=index))
+
     def _agreed_norm(self) -> float:
         """Replicas may differ in its last bit, and must not differ on whether to skip."""
         if self._norm is None:
@@ -162,8 +193,7 @@ class Engine:
         return self._norm
 
 
-def _deepspeed_config(recipe: Recipe, parameters: int) -> dict[str, Any]:
-    train = recipe.train
+def _deepspeed_config(train: Train, parameters: int) -> dict[str, Any]:
     return {
         "train_batch_size": train.global_batch,
         "train_micro_batch_size_per_gpu": train.micro_batch,

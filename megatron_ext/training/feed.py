@@ -1,5 +1,7 @@
 """Rows for one replica: its first rank reads them, and the others get them from it."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -9,6 +11,7 @@ from data_pipeline.loader import Loader, Rows
 from ..model.batch import Batch
 from ..parallel.mesh import Mesh
 from .run import Run
+from .stage import MicroBatches
 
 
 class Feed:
@@ -19,33 +22,47 @@ class Feed:
         self.rows = run.recipe.train.global_batch // mesh.replicas
         slots = range(mesh.replica * self.rows, (mesh.replica + 1) * self.rows)
         self.loader = Loader(run.mixture, run.order(), slots, run.last_step, state_dim) if mesh.leads_replica else None
+        self._copier = ThreadPoolExecutor(1)
+        self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
+        self._next: tuple[int, Future[list[Tensor]]] | None = None
 
-    def train(self, step: int) -> list[tuple[Tensor, ...]]:
-        return self._share(self.loader.train(step) if self.loader else None)
+    def train(self, step: int) -> MicroBatches:
+        """The next step's rows are read, and copied to the device, while this one runs."""
+        if (loader := self.loader) is None:
+            return self._share(None)
+        ready = self._next[1].result() if self._next and self._next[0] == step else self._on_device(loader.train(step))
+        if step < self.run.last_step and self.mesh.device.type == "cuda":
+            self._next = step + 1, self._copier.submit(lambda: self._on_device(loader.train(step + 1)))
+        return self._share(ready)
 
-    def validation(self, source: int, batch: int) -> list[tuple[Tensor, ...]]:
-        return self._share(self.loader.validation(source, batch) if self.loader else None)
+    def validation(self, source: int, batch: int) -> MicroBatches:
+        return self._share(self._on_device(self.loader.validation(source, batch)) if self.loader else None)
 
     def close(self) -> None:
+        self._copier.shutdown()
         if self.loader:
             self.loader.close()
 
-    def _share(self, rows: Rows | None) -> list[tuple[Tensor, ...]]:
-        seq_len = self.run.mixture.seq_len
-        tensors = [self._from_leader(rows and rows.ints, (3, seq_len), torch.int32)]
-        if self.run.recipe.data.reverse:
-            tensors = [Batch.unpack(tensors[0]).flipped().pack()]
-        if self.state_dim:
-            states = self._from_leader(rows and rows.states, (seq_len, self.state_dim), torch.float16)
-            tensors.append(states.to(self.run.dtype).view(torch.uint8))
-        return list(zip(*(tensor.split(self.run.recipe.train.micro_batch) for tensor in tensors), strict=True))
+    def _on_device(self, rows: Rows) -> list[Tensor]:
+        tensors = [torch.from_numpy(array) for array in (rows.ints, rows.states) if array is not None]
+        if (device := self.mesh.device).type != "cuda":
+            return tensors
+        # On a stream of its own, the copy does not queue behind the step. It has ended when `to` returns.
+        with torch.cuda.device(device), torch.cuda.stream(self._stream):
+            tensors = [tensor.to(device) for tensor in tensors]
+        for tensor in tensors:
+            tensor.record_stream(torch.cuda.default_stream(device))
+        return tensors
 
-    def _from_leader(self, array: object, row_shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-        device = self.mesh.device
-        tensor = (
-            torch.empty(self.rows, *row_shape, dtype=dtype, device=device)
-            if array is None
-            else torch.as_tensor(array, device=device)
-        )
-        dist.broadcast(tensor, group=self.mesh.replica_group, group_src=0)
-        return tensor
+    def _share(self, tensors: list[Tensor] | None) -> MicroBatches:
+        seq_len, device = self.run.mixture.seq_len, self.mesh.device
+        if tensors is None:
+            tensors = [torch.empty(self.rows, 3, seq_len, dtype=torch.int32, device=device)]
+            if self.state_dim:
+                tensors.append(torch.empty(self.rows, seq_len, self.state_dim, dtype=torch.float16, device=device))
+        for tensor in tensors if dist.get_world_size(self.mesh.replica_group) > 1 else ():
+            dist.broadcast(tensor, group=self.mesh.replica_group, group_src=0)
+        rows, *states = tensors
+        rows = Batch.unpack(rows).flipped().pack() if self.run.recipe.data.reverse else rows
+        tensors = [rows, *(each.to(self.run.dtype).view(torch.uint8) for each in states)]
+        return list(zip(*(tensor.split(self.run.recipe.train.micro_batch) for tensor in tensors), strict=True))

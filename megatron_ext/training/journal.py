@@ -9,6 +9,8 @@ from pathlib import Path
 from data_pipeline.atomic import write_file
 
 from ..config.loading import to_yaml
+from ..model.config import Speed
+from ..parallel.stages import Split
 from .progress import Progress, say, warn
 from .run import Run
 from .tracking import Tracker
@@ -43,7 +45,16 @@ class Journal:
         for source in run.mixture.sources:
             if source.train.block > 1 and (blocks := -(-len(source.train) // source.train.block)) < FEW_BLOCKS:
                 warn(f"the subset of {source.dataset.location} is just {blocks} stretches of it, so a poor sample")
-        self.progress = Progress(label, resumed_step + 1, run.last_step)
+        self.progress: Progress | None = None
+
+    def begin(self, speed: Speed, split: Split) -> None:
+        """Once the model is built: say what was chosen for it."""
+        stages = f"; layers by stage {[len(layers) for layers in split.student]}" if len(split.student) > 1 else ""
+        say(
+            f"{self.label}: attention by {speed.attention}, losses by {speed.losses}, AdamW by {speed.optimizer}"
+            + stages
+        )
+        self.progress = Progress(self.label, self.step + 1, self.run.last_step)
 
     def record(self, step: int, metrics: Mapping[str, float], with_usage: bool) -> None:
         line: dict[str, float | None] = {"step": step, "tokens": step * self.run.step_tokens}
@@ -56,7 +67,8 @@ class Journal:
         self.step = step
         if self.tracker:
             self.tracker.log(line)
-        self.progress.update(step, metrics)
+        if self.progress:
+            self.progress.update(step, metrics)
         if "skipped" in metrics:
             cause = "is not finite" if line["grad_norm"] is None else f"spiked, to {line['grad_norm']:.3g}"
             say(f"{self.label}: step {step} was skipped, since its gradient's norm {cause}")
@@ -66,7 +78,8 @@ class Journal:
         os.fsync(self.file.fileno())
 
     def close(self) -> None:
-        self.progress.close()
+        if self.progress:
+            self.progress.close()
         self.file.close()
         self._say_usage("used", self.step)
         if self.tracker:

@@ -1,7 +1,6 @@
 """The two stages of a job, and the training loop that both share. Every rank runs this."""
 
 import gc
-import time
 from contextlib import ExitStack, closing
 
 import torch
@@ -12,6 +11,7 @@ from data_pipeline.errors import Stopped
 from ..checkpoint.export import export_run
 from ..checkpoint.store import Checkpoint, checkpoint_folders
 from ..parallel.mesh import Mesh, on_rank_zero
+from .gauges import Gauges
 from .job import Job
 from .journal import Journal
 from .progress import say
@@ -52,20 +52,24 @@ def train(
     with ExitStack() as held:
         journal = held.enter_context(closing(Journal(run, label, step))) if dist.get_rank() == 0 else None
         watchdog = held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank()))
-        trainer = Trainer(run, Mesh.create(layout.replicas, layout.pp, layout.tp, device), teacher, resume)
+        mesh = Mesh.create(layout.replicas, layout.pp, layout.tp, device, layout.route.folded)
+        trainer = Trainer(run, mesh, teacher, resume)
+        gauges = Gauges(trainer.speed, mesh, run.step_tokens, trainer.cost.total, run.folder)
+        if journal:
+            journal.begin(trainer.speed, trainer.stage.split)
         while step < run.last_step and not stopping:
             watchdog.reset()
-            step, began = step + 1, time.perf_counter()
-            metrics = trainer.step(step)
-            seconds = time.perf_counter() - began
-            metrics["tokens_per_second"] = run.step_tokens / seconds
+            step += 1
+            with gauges.timing(step):
+                metrics = trainer.step(step)
+            metrics |= gauges.figures()
             if validating := due(step, recipe.validation.every):
                 watchdog.reset()
                 metrics |= trainer.validate(step)
             if journal:
                 journal.record(step, metrics, with_usage=validating)
             trainer.skipping.check()
-            if (stopping := stop.agreed(device, margin=seconds)) or due(step, recipe.checkpoint.every):
+            if (stopping := stop.agreed(device, margin=gauges.seconds)) or due(step, recipe.checkpoint.every):
                 if journal:
                     journal.sync()
                 trainer.save(step)

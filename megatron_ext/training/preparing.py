@@ -122,6 +122,6 @@ def _check_made_as_asked(name: str, path: str, settings: Prepare) -> None:
     manifest = Dataset.open(path).manifest
     if (manifest.seq_len, manifest.tokenizer.name) != (settings.seq_len, settings.tokenizer):
         raise InputError(
-            f"data.mixture.{name}.prepare: {path} has rows of {manifest.seq_len} from {manifest.tokenizer.name}, not of "
-            f"{settings.seq_len} from {settings.tokenizer}; choose another path, or set this key to null to use it"
+            f"data.mixture.{name}.prepare: {path} has rows of {manifest.seq_len} from {manifest.tokenizer.name}, "
+            f"not of {settings.seq_len} from {settings.tokenizer}; choose another path, or set this key to null"
         )

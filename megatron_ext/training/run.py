@@ -13,13 +13,14 @@ from data_pipeline.mixture import Mixture
 from data_pipeline.order import Order
 
 from ..checkpoint.store import Checkpoint, Description
-from ..config.recipe import Recipe
-from ..model.config import LlamaConfig, Shape
+from ..config.checks import check_sequence_split
+from ..config.recipe import Recipe, Train
+from ..model.config import LlamaConfig
 from .imported import Imported, check_import
 
 # A resumed run may change these.
 FREE_KEYS: dict[str, Any] = {
-    **dict.fromkeys(("run_dir", "plugins", "parallel", "validation", "checkpoint", "wandb"), True),
+    **dict.fromkeys(("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint", "wandb"), True),
     "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
     "data": {"path", "mixture", "prepare", "cache_dir", "cache_limit"},
     "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
@@ -42,11 +43,12 @@ class Run:
         for name, settings in recipe.objectives.items():
             if isinstance(horizon := settings.get("horizon"), int) and horizon >= mixture.seq_len:
                 raise InputError(f"objectives.{name}.horizon: rows have only {mixture.seq_len} tokens; lower it")
+        check_sequence_split(recipe, mixture.seq_len)
         dataset = mixture.sources[0].dataset
         imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
-        model = LlamaConfig(**recipe.model.model_dump(include=set(Shape.model_fields)), vocab_size=vocab_size)
-        return cls(recipe, mixture, model, count_steps(recipe, mixture), imported)
+        steps = count_steps(recipe.train, mixture.seq_len, mixture.rows)
+        return cls(recipe, mixture, recipe.model.sized(vocab_size), steps, imported)
 
     @property
     def folder(self) -> Path:
@@ -58,7 +60,7 @@ class Run:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.recipe.train.precision == "bf16" else torch.float32
+        return self.recipe.train.dtype
 
     @property
     def step_tokens(self) -> int:
@@ -119,15 +121,14 @@ def open_mixture(recipe: Recipe) -> Mixture:
     return Mixture.of(datasets, data.unique_tokens, data.subset_seed, recipe.validation.rows)
 
 
-def count_steps(recipe: Recipe, mixture: Mixture) -> int:
+def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
     """Epochs and tokens are budgets: the run takes the whole steps that fit."""
-    train = recipe.train
     if train.steps is not None:
         return train.steps
     if train.tokens is not None:
-        key, rows = "tokens", Fraction(train.tokens, mixture.seq_len)
+        key, rows = "tokens", Fraction(train.tokens, seq_len)
     else:
-        key, rows = "epochs", Fraction(str(train.epochs)) * sum(len(source.train) for source in mixture.sources)
+        key, rows = "epochs", Fraction(str(train.epochs)) * epoch_rows
     if rows < train.global_batch:
         raise InputError(f"train.{key}: that is {int(rows)} rows, less than one step of {train.global_batch}; raise it")
     batches = rows // train.global_batch

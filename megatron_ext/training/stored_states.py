@@ -163,7 +163,9 @@ def _finish(stores: list[Store]) -> None:
 def _compute(
     run: Run, checkpoint: Checkpoint, work: list[tuple[Store, int]], device: torch.device, stop: StopRequest
 ) -> None:
-    teacher = load_teacher(checkpoint, run, TensorGroup(), device)
+    with device:
+        teacher = Teacher(checkpoint.record.run.model, TensorGroup(), run.recipe.teacher.layer)
+    load_weights(teacher.model.to(run.dtype), checkpoint.tensors(), f"{WEIGHT}model")
     loader = Loader(run.mixture, run.order(), range(0), 0)
     for store, shard in tqdm(work, "teacher states", unit=" shards", disable=True if dist.get_rank() else None):
         if stop.reason():
@@ -173,16 +175,6 @@ def _compute(
         # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
         states = np.concatenate([teacher.advance(batch).half().cpu().numpy() for batch in batches])
         write_shard(store.folder, shard, len(states), [{"states": row} for row in states])
-
-
-def load_teacher(
-    checkpoint: Checkpoint, run: Run, group: TensorGroup, device: torch.device, stage: int = 0, stages: int = 1
-) -> Teacher:
-    with device:
-        teacher = Teacher(checkpoint.record.run.model, group, run.recipe.teacher.layer, stage, stages)
-    teacher.model.to(run.dtype)
-    load_weights(teacher.model, checkpoint.tensors(), f"{WEIGHT}model")
-    return teacher
 
 
 def _size(count: float) -> str:

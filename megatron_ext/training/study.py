@@ -74,7 +74,7 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
     if (path := with_data_path(base).data.path) is not None:
         tree = merge(tree, {"data": {"path": path}})
     runs: dict[str, tuple[Recipe, Recipe | None]] = {}
-    for label, changes in _points(sweep):
+    for label, changes in _points(sweep, list(base.objectives)):
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
@@ -90,8 +90,8 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
     return Study(base, list(runs.values()), frozenset(teacher.run_dir for _, teacher in runs.values() if teacher))
 
 
-def _points(sweep: Sweep) -> list[tuple[str, Tree]]:
-    variants = [_variant(name, changes) for name, changes in (sweep.objectives or {}).items()]
+def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
+    variants = [_variant(name, changes, already_on) for name, changes in (sweep.objectives or {}).items()]
     budgets = [(f"unique{tokens or '-all'}", {"data": {"unique_tokens": tokens}}) for tokens in sweep.unique_tokens]
     seeds = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
     axes: list[Any] = [axis for axis in (variants, budgets, seeds) if axis]
@@ -106,12 +106,13 @@ def _points(sweep: Sweep) -> list[tuple[str, Tree]]:
     return points
 
 
-def _variant(name: str, changes: Any) -> tuple[str, Tree]:
-    """With nothing under it, a name such as `a+b` switches those objectives on."""
+def _variant(name: str, changes: Any, already_on: list[str]) -> tuple[str, Tree]:
+    """With nothing under it, a name such as `a+b` means those objectives and no others."""
     if not re.fullmatch(r"\w[^/\0]*", name) or name in ("data", "slurm", "teachers"):
         raise InputError(f"sweep.objectives: {name!r} cannot name a run's folder; rename it")
     if changes in (None, ""):
-        return name, {"objectives": {each.strip(): "" for each in name.split("+") if each.strip() != PLAIN}}
+        named = {each.strip(): "" for each in name.split("+") if each.strip() != PLAIN}
+        return name, {"objectives": dict.fromkeys(already_on) | named}
     if not isinstance(changes, dict):
         raise InputError(f"sweep.objectives.{name}: it holds changes to the recipe, such as `objectives: {{...}}`")
     return name, changes

@@ -53,7 +53,7 @@ class Tracker:
             entity=settings.entity,
             name=settings.name or name,
             group=settings.group,
-            id=state["id"],
+            id=str(state["id"]),
             resume=None if settings.offline else "allow",
             mode="offline" if settings.offline else None,
             dir=self.folder,

@@ -14,20 +14,20 @@ from data_pipeline.rows import Ints
 from ..checkpoint.hugging_face import open_weights
 from ..checkpoint.saving import Piece, Saver
 from ..checkpoint.store import WEIGHT, Checkpoint, Record, load_weights
-from ..config.loading import chosen_objectives
-from ..model.batch import Batch
+from ..config.loading import chosen_objectives, recipe_cost
 from ..model.initialize import initialize
 from ..objectives.base import Context, Corpus
-from ..objectives.tally import Tally, reduced
+from ..objectives.tally import Tally
 from ..parallel.layers import placements
 from ..parallel.mesh import Mesh
-from .engine import Engine, MicroBatches
+from ..parallel.tensor import SequenceGroup
+from .backends import settled
+from .engine import Engine
 from .feed import Feed
 from .run import Run
 from .schedule import learning_rate
 from .skipping import Skipping
-from .stage import Round, Stage
-from .stored_states import load_teacher
+from .stage import MicroBatches, Stage
 
 Metrics = dict[str, float]
 
@@ -40,13 +40,19 @@ class Trainer:
     ) -> None:
         self.run, self.mesh, recipe = run, mesh, run.recipe
         self.description = run.description(teacher)
-        teacher_dim = teacher.record.run.model.dim if teacher else 0
-        corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
-        context = Context(run.model, mesh.tensor, recipe.seed, teacher_dim, corpus)
-        self.stage = Stage(context, chosen_objectives(recipe), mesh.stage, mesh.stages, mesh.device)
+        shape = teacher.record.run.model if teacher else None
         online = recipe.teacher.states == "online"
+        self.speed = settled(recipe.speed, mesh.device, run.dtype, [run.model, shape or run.model])
+        corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
+        context = Context(run.model, mesh.tensor, recipe.seed, shape.dim if shape else 0, corpus, self.speed)
+        self.cost = recipe_cost(recipe, run.model, run.mixture.seq_len, shape)
+        split = self.cost.split(mesh.route, recipe.parallel.split)
+        sequence = recipe.parallel.sequence and mesh.tensor.size > 1
+        layer_group = SequenceGroup(**vars(mesh.tensor)) if sequence else None
+        self.stage = Stage(context, chosen_objectives(recipe), mesh.route, split, mesh.device, layer_group)
         if teacher and online:
-            self.stage.teacher = load_teacher(teacher, run, mesh.tensor, mesh.device, mesh.stage, mesh.stages)
+            held = self.stage.add_teacher(teacher.record.run.model, recipe.teacher.layer)
+            load_weights(held.model.to(run.dtype), teacher.tensors(), f"{WEIGHT}model")
 
         for name, part in self.stage.named_children():
             if name == "objectives" or not (resume or run.imported):
@@ -56,10 +62,10 @@ class Trainer:
             for name, part in self.stage.backbone().items():
                 load_weights(part, files, prefix + name)
         self.frozen = self._freeze_backbone() if recipe.model.frozen else []
-        self.engine = Engine(self.stage, mesh, recipe)
+        self.engine = Engine(self.stage, mesh, recipe.train, recipe.optimizer)
         if resume is not None:
             self._restore(resume)
-        self.feed = Feed(run, mesh, 0 if online else teacher_dim)
+        self.feed = Feed(run, mesh, 0 if online else context.teacher_dim)
         self.skipping = Skipping(recipe.train, resume.record.recent_norms if resume else ())
         self.saver = Saver(run.folder, recipe.checkpoint, dist.get_rank(), dist.get_world_size())
 
@@ -67,7 +73,7 @@ class Trainer:
         self.saver.check()
         lr = learning_rate(self.run.recipe.optimizer, step, self.run.last_step)
         micro_batches, tally = self.feed.train(step), Tally()
-        self._begin_round(micro_batches, step, tally)
+        self.stage.begin_round(micro_batches, step, tally, self.engine.loss_scale, self._sum_replicas)
         grad_norm = self.engine.train(micro_batches, lr, self.skipping.limit)
         skipped = {"skipped": True} if self.skipping.skipped(grad_norm) else {}
         return self._metrics(tally, step) | {"grad_norm": grad_norm, "lr": lr, **skipped}
@@ -92,7 +98,7 @@ class Trainer:
         return metrics
 
     def evaluate(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
-        self._begin_round(micro_batches, step, tally)
+        self.stage.begin_round(micro_batches, step, tally, 1, self._sum_replicas)
         self.engine.evaluate(micro_batches)
 
     def save(self, step: int) -> None:
@@ -135,19 +141,6 @@ class Trainer:
             tensors.read_into(piece.name, piece.offset, piece.values)
         self.engine.adopt_pieces(checkpoint.record.updates)
 
-    def _begin_round(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
-        """Find each term's count over the whole global batch, before the first backward pass needs it."""
-        if not self.mesh.last:
-            return
-        objectives = self.stage.objectives
-        batch = Batch.unpack(torch.cat([rows for rows, *_ in micro_batches]), step)
-        counts = reduced(objectives.counts(batch), self._sum_replicas)
-        weights = objectives.weights(counts, step)
-        scales = {key: self.engine.loss_scale * weights[key] / count if count else 0.0 for key, count in counts.items()}
-        for key, count in counts.items():
-            tally.counts[key] += count
-        self.stage.round = Round(step, scales, tally)
-
     def _metrics(self, tally: Tally, step: int) -> Metrics:
         metrics = None
         if self.mesh.last:
@@ -159,7 +152,8 @@ class Trainer:
         return self.mesh.from_last_stage(metrics)
 
     def _sum_replicas(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values, group=self.mesh.data_group)
+        if self.mesh.replicas > 1:
+            dist.all_reduce(values, group=self.mesh.data_group)
         return values
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks on synthetic tokens. Only a whole step needs more than torch."""

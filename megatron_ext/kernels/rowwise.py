@@ -1,0 +1,42 @@
+"""What the vocabulary pass does to a chunk of logits between its products, in plain PyTorch.
+
+`triton_rowwise` has the same two functions. Both may overwrite `logits` [n, V], which are at least fp32, and leave
+their result in `out`, which is the same tensor unless it has the model's lower precision.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CACHED_ELEMENTS = 1 << 18  # for each thread
+
+
+def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    """out = exp(logits - peaks). Returns each row's peak, and the sum of its exponentials."""
+    peaks, sums = logits.new_empty(2, len(logits))
+    for rows in _blocks(logits):
+        block = logits[rows]
+        torch.amax(block, -1, out=peaks[rows])
+        torch.sum(block.sub_(peaks[rows, None]).exp_(), -1, out=sums[rows])
+        if out is not logits:
+            out[rows] = block
+    return peaks, sums
+
+
+def logistic(logits: Tensor, out: Tensor, bias: Tensor, weights: Tensor) -> Tensor:
+    """With z = logits + bias: out = weights sigmoid(z). Returns each row's sum of weights softplus(z)."""
+    losses = logits.new_empty(len(logits))
+    for rows in _blocks(logits):
+        block = logits[rows].add_(bias)
+        torch.mv(F.softplus(block), weights, out=losses[rows])
+        torch.mul(block.sigmoid_(), weights, out=out[rows])
+    return losses
+
+
+def _blocks(logits: Tensor) -> Iterator[slice]:
+    """On a CPU, a few rows at a time, so that only the first operation on them goes to memory."""
+    count, width = logits.shape
+    size = max(1, CACHED_ELEMENTS // width) * torch.get_num_threads() if logits.is_cpu else count
+    return (slice(start, start + size) for start in range(0, count, size))

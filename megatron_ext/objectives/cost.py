@@ -1,0 +1,29 @@
+"""The FLOP convention, by which stages are split and utilisation is stated.
+
+A multiply-add is 2 FLOPs, and only matrix products count. A backward pass costs twice its forward pass. Attention is
+causal over a whole row. What is recomputed does not count.
+"""
+
+from ..model.config import LlamaConfig, Shape
+from ..parallel.stages import Cost
+from .combined import Chosen, with_ntp
+
+
+def cost_of(
+    model: LlamaConfig,
+    chosen: Chosen,
+    seq_len: int,
+    teacher: Shape | None = None,
+    teacher_layer: int | None = None,
+    frozen: bool = False,
+) -> Cost:
+    losses = 6 * sum(config.products(model) for _, config in with_ntp(chosen).values())
+    layer = _forward(model, seq_len) * (1 if frozen else 3)
+    if teacher is None:
+        return Cost(model.layers, layer, losses)
+    return Cost(model.layers, layer, losses, teacher_layer or teacher.layers, _forward(teacher, seq_len))
+
+
+def _forward(shape: Shape, seq_len: int) -> float:
+    """A token scores, and then mixes, half a row on average."""
+    return 2 * (shape.layer_products + shape.heads * shape.head_size * seq_len)

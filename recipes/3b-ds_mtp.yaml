@@ -1,0 +1,4 @@
+# DeepSeek-V3's MTP with one link, as the FSP paper compares it.
+extends: 3b-ntp
+objectives:
+  ds_mtp: {horizon: 1}

@@ -1,0 +1,4 @@
+# MTP with one auxiliary head, as the FSP paper compares it.
+extends: 3b-ntp
+objectives:
+  mtp: {horizon: 1}

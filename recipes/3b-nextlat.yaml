@@ -1,0 +1,4 @@
+# NextLat.
+extends: 3b-ntp
+objectives:
+  nextlat: {horizon: 1}

@@ -1,0 +1,6 @@
+# Llama 3.2 3B's shape on 250B tokens, on 64 GPUs of 80 GB.
+extends: 8b-ntp
+model: {dim: 3072, layers: 28, heads: 24, kv_heads: 8, ffn_dim: 8192, tie_embeddings: true}
+train: {tokens: 250e9}
+parallel: {dp: 32, tp: 2, pp: 1}
+checkpoint: {keep_every: 10000}

@@ -1,0 +1,4 @@
+# FSP with a bag of the next words.
+extends: 8b-ntp
+objectives:
+  fsp_bow: {tau: 12}

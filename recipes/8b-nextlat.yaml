@@ -1,0 +1,4 @@
+# NextLat.
+extends: 8b-ntp
+objectives:
+  nextlat: {horizon: 1}

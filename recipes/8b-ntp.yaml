@@ -1,0 +1,28 @@
+# Llama 3 8B on 1T tokens of web text, code and maths, on 128 GPUs of 80 GB. The sizes are the FSP paper's; the
+# mixture and the optimizer's settings are ours. The tokenizer is gated: accept its licence and log in to the hub.
+model: {dim: 4096, layers: 32, heads: 32, kv_heads: 8, ffn_dim: 14336}
+data:
+  mixture:
+    web:
+      path: data/llama3/web
+      weight: 85
+      prepare: &llama3
+        sources: ["hf:HuggingFaceFW/fineweb-edu"]
+        tokenizer: meta-llama/Meta-Llama-3-8B
+        vocab_size: 128256
+        seq_len: 8192
+        val_fraction: 0.0005
+    code:
+      path: data/llama3/code
+      weight: 10
+      prepare: {<<: *llama3, sources: ["hf:common-pile/stackv2_edu_filtered"]}
+    maths:
+      path: data/llama3/maths
+      weight: 5
+      prepare: {<<: *llama3, sources: ["hf:HuggingFaceTB/finemath"], config: finemath-3plus}
+train: {tokens: 1e12, global_batch: 512, micro_batch: 1}
+optimizer: {lr: 3e-4, warmup_steps: 2000}
+parallel: {dp: 32, tp: 2, pp: 2, sequence: true}
+speed: {compile: true}
+validation: {every: 2000, rows: 512}
+checkpoint: {every: 250, keep: 2, keep_every: 25000}
