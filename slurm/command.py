@@ -1,6 +1,7 @@
 """`foresight submit`, and `foresight study --submit`."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from data_pipeline.errors import InputError
@@ -56,7 +57,8 @@ def submit_study(arguments: Namespace) -> None:
         waits_for = [each.run_dir for each in (study.base, teacher) if each and each.run_dir in last_job | planned]
         if is_queued(recipe) or study.is_finished(recipe):
             continue
-        work = Work([], False, True, not recipe.data.reverse) if waits_for else work_left(recipe)
+        work = Work([], False, True, True) if waits_for else work_left(recipe)
+        work = replace(work, export=not recipe.data.reverse)
         needs.add_run(recipe.model_copy(update={"data": study.base.data}) if data else recipe, work, teacher)
         planned[recipe.run_dir] = _submission(site, recipe, work), waits_for
 

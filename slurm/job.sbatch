@@ -7,7 +7,7 @@
 #SBATCH --kill-on-invalid-dep=yes
 # {{ about }}
 # The command goes on from what it last saved, so this script can be run any number of times.
-# shellcheck disable=SC2317  # the functions run from traps
+# shellcheck disable=SC2016,SC2317  # a $ in a quoted path is text; the functions run from traps
 
 run_dir={{ run_dir | quote }}
 retries={{ retries }}

@@ -4,6 +4,7 @@
 their result in `out`, which is the same tensor unless it has the model's lower precision.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CACHED_ELEMENTS = 1 << 18  # for each thread
+LOG2_E = math.log2(math.e)  # on a CPU, exp2 takes half the time of exp
+SAFE = 80  # exp is finite up to here
 
 
 def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,7 +22,7 @@ def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     for rows in _blocks(logits):
         block = logits[rows]
         torch.amax(block, -1, out=peaks[rows])
-        torch.sum(block.sub_(peaks[rows, None]).exp_(), -1, out=sums[rows])
+        torch.sum(block.sub_(peaks[rows, None]).mul_(LOG2_E).exp2_(), -1, out=sums[rows])
         if out is not logits:
             out[rows] = block
     return peaks, sums
@@ -27,11 +30,18 @@ def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
 
 def logistic(logits: Tensor, out: Tensor, bias: Tensor, weights: Tensor) -> Tensor:
     """With z = logits + bias: out = weights sigmoid(z). Returns each row's sum of weights softplus(z)."""
-    losses = logits.new_empty(len(logits))
+    losses, spare = logits.new_empty(len(logits)), torch.empty_like(logits[next(_blocks(logits))])
     for rows in _blocks(logits):
-        block = logits[rows].add_(bias)
-        torch.mv(F.softplus(block), weights, out=losses[rows])
-        torch.mul(block.sigmoid_(), weights, out=out[rows])
+        z = logits[rows].add_(bias)
+        if z.is_cpu and z.amax() < SAFE:  # one exponential serves both
+            odds, other = z.mul_(LOG2_E).exp2_(), spare[: len(z)]
+            softplus = torch.log1p(odds, out=other)
+            torch.mv(softplus, weights, out=losses[rows])
+            chances = odds.div_(torch.add(odds, 1, out=other))
+        else:
+            torch.mv(F.softplus(z), weights, out=losses[rows])
+            chances = z.sigmoid_()
+        torch.mul(chances, weights, out=out[rows])
     return losses
 
 
