@@ -11,7 +11,9 @@ install: .venv/installed
 	touch $@
 
 demo: install
+	$(BIN)/foresight train quickstart-ntp
 	$(BIN)/foresight train quickstart
+	$(BIN)/foresight report runs/quickstart runs/quickstart-ntp --out runs/quickstart/report.html
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

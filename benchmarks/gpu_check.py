@@ -8,6 +8,7 @@ tests this script.
 
 import argparse
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,10 +40,10 @@ POSITIONS = torch.cat([torch.arange(length) for length in (1, 2, 3, 7, 243, 130,
 FORESIGHT = [sys.executable, "-m", "megatron_ext"]
 
 
-def compare(what, ours, exact, dtype):
+def compare(what, ours, exact, dtype, tolerance=None):
     errors = [float((a.cpu().double() - b.cpu()).norm() / b.norm()) for a, b in zip(ours, exact, strict=True)]
     print(f"  {what}, {str(dtype).removeprefix('torch.')}: off by {max(errors):.1e}", flush=True)
-    assert all(error < TOLERANCE[dtype] for error in errors)
+    assert all(error < (tolerance or TOLERANCE[dtype]) for error in errors)
 
 
 def kernels(device):
@@ -168,7 +169,7 @@ def apex(device):
 
 
 def job(device):
-    """The two-stage job in bf16, stopped and resumed, against the same job on the CPU in fp32."""
+    """The two-stage job in bf16, stopped and resumed with compiled layers, against the same job on the CPU in fp32."""
     losses = []
     with tempfile.TemporaryDirectory() as folder:
         common = [
@@ -179,12 +180,18 @@ def job(device):
         ]
         ours = [f"run_dir={folder}/ours", f"parallel.device={device.type}", "train.precision=bf16", "parallel.dp=1"]
         plain = [f"run_dir={folder}/plain", "parallel.device=cpu", f"data.path={folder}/ours/data/rows"]
-        for settings in ([*ours, "train.steps=5"], [*ours, "train.steps=10"], [*plain, "train.steps=10"]):
+        for settings in (
+            [*ours, "train.steps=5"],
+            [*ours, "train.steps=10", f"speed.compile={device.type == 'cuda'}"],
+            [*plain, "train.steps=10"],
+        ):
             subprocess.run([*FORESIGHT, "train", "tiny", *common, *settings], check=True, stdout=subprocess.DEVNULL)
         for run in ("ours", "plain"):
             lines = Path(folder, run, "metrics.jsonl").read_text().splitlines()
-            losses.append([torch.tensor([json.loads(line)["loss"] for line in lines], dtype=torch.double)])
-    compare("ten losses", *losses, torch.bfloat16)
+            losses.append(
+                [torch.tensor([json.loads(line)[key] for line in lines]).double() for key in ("loss", "grad_norm")]
+            )
+    compare("ten losses and norms", *losses, torch.bfloat16, 0.02)
 
 
 def table(device):
@@ -206,6 +213,7 @@ def main():
     checks = {check.__name__: check for check in (kernels, attention, stage, apex, job, table)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="*", default=list(checks), help="default: all")
+    parser.add_argument("--minutes", type=int, default=8, help="stop after this long; default: 8")
     parser.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.checks) - set(checks):
@@ -213,6 +221,10 @@ def main():
     if not (arguments.cpu or torch.cuda.is_available()):
         sys.exit("error: no GPU is visible")
     failed = []
+    signal.signal(
+        signal.SIGALRM, lambda *_: sys.exit(f"Stopped after {arguments.minutes} minutes; failed so far: {failed}")
+    )
+    signal.alarm(60 * arguments.minutes)
     for name in arguments.checks:
         print(f"{name}: {checks[name].__doc__}", flush=True)
         began = time.monotonic()

@@ -80,6 +80,8 @@ def main(words=None):
     peers = {both: ("autograd", partial(run, autograd, size.horizon))}
     if cuda and find_spec("liger_kernel"):
         peers["cross-entropy"] = "Liger", partial(run, liger, 0)
+    elif cuda:
+        print("To set Liger beside it, run `pip install liger-kernel`.")
     for name, work in ours.items():
         peer, theirs = peers.get(name, (None, None))
         works = {"ours": work, "floor": floor_of(work)} | ({peer: theirs} if peer else {})

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from .dataset import Dataset
 from .errors import InputError
 from .order import Order, Ranges, Subset
@@ -67,6 +69,11 @@ class Mixture:
     def rows(self) -> int:
         """In an epoch."""
         return sum(len(source.train) for source in self.sources)
+
+    def commonest_tokens(self, count: int) -> list[int]:
+        counts = [source.dataset.frequencies().tokens for source in self.sources]
+        shares = np.array([source.share / each.sum() for source, each in zip(self.sources, counts, strict=True)])
+        return np.argsort(-(shares @ np.stack(counts)), kind="stable")[:count].tolist()
 
     def order(self, global_batch: int, seed: int, skipped: Ranges = ()) -> Order:
         return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed, skipped)

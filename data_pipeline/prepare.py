@@ -4,6 +4,7 @@ A shard is a fixed range of that stream, so the result does not depend on who to
 """
 
 import itertools
+import json
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from .atomic import write_file
 from .errors import InputError
 from .formats import ReadOptions
 from .manifest import FORMAT, MANIFEST, SPLITS, Frequencies, Manifest, SplitCounts, checksum
@@ -31,6 +33,7 @@ from .tokenizer import load_tokenizer
 from .writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, write_rows
 
 WORK = "unfinished"
+REVISIONS = "revisions.json"
 PLAN = "foresight-plan"  # marks the work folder as ours, and names all the parts that the ranks were given
 MAX_SEQ_LEN = 1 << 24
 READ_TOKENS = 1 << 20
@@ -49,7 +52,9 @@ class Preparation:
         options: ReadOptions | None = None,
         workers: int | None = None,
         shard_bytes: int = SHARD_BYTES,
+        patient: bool = False,
     ) -> None:
+        """A `patient` one waits for another process that is at the same part, where others refuse."""
         if not 2 <= seq_len <= MAX_SEQ_LEN:
             raise InputError(f"the row length must be between 2 and {MAX_SEQ_LEN:,}, not {seq_len}")
         if not 0 <= val_fraction < 1:
@@ -59,7 +64,10 @@ class Preparation:
         if not (out / WORK / PLAN).exists() and (out.is_file() or any(path != out / WORK for path in out.rglob("*"))):
             raise InputError(f"{out} already exists and is not empty; remove it or choose another folder")
         options = options or ReadOptions()
-        self.units = find_units(sources, options, exclude=out)
+        # All ranks must read one revision of a hub dataset, though it may change while they work.
+        pinned, self.patient = out / WORK / REVISIONS, patient
+        self.revisions: dict[str, str] = json.loads(pinned.read_bytes()) if pinned.exists() else {}
+        self.units = find_units(sources, options, out, self.revisions)
         self.tokenizer_name = tokenizer
         self.tokenizer = load_tokenizer(tokenizer)
         self.vocab_size = self.tokenizer.vocab_size
@@ -84,6 +92,8 @@ class Preparation:
         _say(describe(self.units))
         (self.out / WORK).mkdir(parents=True, exist_ok=True)
         (self.out / WORK / PLAN).write_text(checksum(repr(self.keys).encode()))
+        with filelock.FileLock(self.out / WORK / "lock"):
+            write_file(self.out / WORK / REVISIONS, json.dumps(self.revisions).encode())
         with (
             tempfile.TemporaryDirectory(dir=self.out / WORK) as folder,
             worker_pool(self.workers) as pool,
@@ -144,7 +154,7 @@ class Preparation:
     def _claim(self, name: str) -> Iterator[None]:
         (self.out / WORK / name).mkdir(exist_ok=True)
         try:
-            with filelock.FileLock(self.out / WORK / name / "lock", timeout=0):
+            with filelock.FileLock(self.out / WORK / name / "lock", timeout=-1 if self.patient else 0):
                 yield
         except filelock.Timeout:
             raise InputError(f"another process is preparing the same part of {self.out}; wait for it") from None

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sysconfig
 import tempfile
 from collections import Counter
@@ -40,6 +41,7 @@ class HubUnit:
     index: int
     options: ReadOptions
     version: str  # of the whole dataset
+    files: list[str]  # all of the dataset's
     file: str | None = None  # its URL, if it is of a kind whose text `datasets` would change
 
     def documents(self) -> Iterator[str]:
@@ -71,6 +73,14 @@ class HubUnit:
 Unit = FileUnit | HubUnit
 
 
+def stored_bytes(units: Sequence[Unit]) -> int:
+    from fsspec.core import url_to_fs
+
+    urls = [url for unit in units if isinstance(unit, HubUnit) and unit.index == 0 for url in unit.files]
+    local = sum(path.stat().st_size for unit in units if isinstance(unit, FileUnit) for path in unit.paths)
+    return local + sum(system.size(name) for system, name in map(url_to_fs, urls))
+
+
 def describe(units: Sequence[Unit]) -> str:
     """So that a file which is read as the wrong kind does not go unnoticed."""
     kinds = Counter("from the hub" for unit in units if isinstance(unit, HubUnit))
@@ -82,15 +92,17 @@ def describe(units: Sequence[Unit]) -> str:
     return f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
 
 
-def find_units(sources: Sequence[str], options: ReadOptions, exclude: Path | None = None) -> list[Unit]:
-    """`exclude` is the output folder, which may lie inside a source."""
+def find_units(
+    sources: Sequence[str], options: ReadOptions, exclude: Path | None = None, revisions: dict[str, str] | None = None
+) -> list[Unit]:
+    """`exclude` is the output folder, which may lie inside a source. `revisions` pins hub sources; new ones join."""
     units: list[Unit] = []
     seen: set[Path] = set()
     for source in sources:
         if source.startswith(HUB_PREFIX):
             if sources.count(source) > 1:
                 raise InputError(f"{source} is named twice, which would repeat its documents; name it once")
-            units += _hub_units(source, options)
+            units += _hub_units(source, options, {} if revisions is None else revisions)
             continue
         paths = _stdlib_files() if source == STDLIB else _local_files(source, options, exclude)
         for path in paths:
@@ -149,19 +161,21 @@ def _stdlib_files() -> list[Path]:
     return sorted(path for path in paths if not left_out & set(path.relative_to(root).parts) and not path.is_symlink())
 
 
-def _hub_units(source: str, options: ReadOptions) -> list[HubUnit]:
+def _hub_units(source: str, options: ReadOptions, revisions: dict[str, str]) -> list[HubUnit]:
     import datasets
 
     name = source.removeprefix(HUB_PREFIX)
     try:
-        builder = datasets.load_dataset_builder(name, options.hub_config)
+        builder = datasets.load_dataset_builder(name, options.hub_config, revision=revisions.get(source))
         stream = builder.as_streaming_dataset(options.hub_split)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{source} cannot be opened: {' '.join(str(error).split())}") from None
     config = builder.config
     files = list((config.data_files or {}).get(options.hub_split, []))  # on the hub, their URLs name the revision
+    if files and (revision := re.search(r"@([0-9a-f]{40})/", files[0])):
+        revisions[source] = revision[1]
     version = checksum(repr((files, stream.num_shards)).encode())
     plain = getattr(config, "field", None) is None and getattr(config, "sep", ",") in (",", "\t")
     if files and plain and all(format_of(Path(file), options) not in ("text", "parquet") for file in files):
-        return [HubUnit(source, None, index, options, version, file) for index, file in enumerate(files)]
-    return [HubUnit(source, stream, index, options, version) for index in range(stream.num_shards)]
+        return [HubUnit(source, None, index, options, version, files, file) for index, file in enumerate(files)]
+    return [HubUnit(source, stream, index, options, version, files) for index in range(stream.num_shards)]

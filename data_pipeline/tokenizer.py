@@ -67,22 +67,25 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=False))
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, adds_bos: bool = True) -> dict[str, bytes]:
         """What `AutoTokenizer` loads."""
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": self.backend.id_to_token(self.bos),
             "eos_token": self.backend.id_to_token(self.eos),
-            "add_bos_token": True,
+            "add_bos_token": adds_bos,
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
-        return dict(zip(FILES, (self.backend.to_str().encode(), json.dumps(config, indent=2).encode()), strict=True))
+        backend = self.backend.to_str()
+        if not adds_bos:
+            backend = json.dumps(json.loads(backend) | {"post_processor": None})
+        return dict(zip(FILES, (backend.encode(), json.dumps(config, indent=2).encode()), strict=True))
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, adds_bos: bool = True) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in self.files().items():
+        for name, content in self.files(adds_bos).items():
             (folder / name).write_bytes(content)
 
     @classmethod

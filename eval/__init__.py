@@ -1,1 +1,1 @@
-"""The place for evaluation code, installed as `megatron_ext.eval`. It is empty in this release."""
+"""Benchmarks, generation and reports, installed as `megatron_ext.eval`."""

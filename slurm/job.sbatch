@@ -17,16 +17,24 @@ command=
 
 pass_on_warning() {
     warned=yes
-    [ -z "$command" ] || kill -{{ "USR1" if saves else "TERM" }} "$command"
+    [ -n "$command" ] || return
+    kill -{{ "USR1" if saves else "TERM" }} "$command"
+    # A job that reached its time limit could no longer requeue itself.
+    (sleep {{ patience }} && kill -KILL "$command") &
 }
 trap pass_on_warning USR1
 trap 'warned=yes' TERM  # Slurm sends this one to the ranks itself
 
+# A job that was cancelled, or that Slurm is requeueing by itself, is no longer running.
+state() {
+    squeue --noheader --jobs="$SLURM_JOB_ID" --format=%A:%T | sed -n "s/^$SLURM_JOB_ID://p"
+}
+
 requeue() {
-    # A job that was cancelled, or that Slurm is requeueing by itself, no longer counts as running.
-    if [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%A:%T | grep -c "^$SLURM_JOB_ID:RUNNING")" = 1 ]; then
+    if [ "$(state)" = RUNNING ]; then
         echo "Requeueing job $SLURM_JOB_ID: $1"
-        scontrol requeue "$SLURM_JOB_ID"
+        # An array's last task has the id of the whole array.
+        scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
     fi
     exit 75
 }
@@ -34,6 +42,7 @@ requeue() {
 cd {{ working_dir | quote }} || exit 1
 {% if setup %}
 {{ setup }}
+set +eu
 {% endif %}
 
 {% if saves %}
@@ -48,9 +57,15 @@ wait "$command"
 status=$?
 
 [ "$status" -ne 0 ] || exit 0
-if [ -n "$warned" ]{% if saves %} || [ -e "$run_dir/.stopped" ]{% endif %}; then
+{% if saves %}
+if [ "$status" -eq 75 ] || [ -e "$run_dir/.stopped" ]; then
+{% else %}
+if [ -n "$warned" ]; then
+{% endif %}
     requeue "it was asked to stop"
 fi
+
+[ "$(state)" = RUNNING ] || exit 75
 
 # Crashes count against the newest checkpoint, so a run that makes progress keeps its retries.
 newest=$(cd "$run_dir" && printf '%s\n' checkpoints/step-* teacher/checkpoints/step-* | cksum)

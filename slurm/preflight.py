@@ -9,11 +9,14 @@ from pathlib import Path
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
 from data_pipeline.writing import token_dtype
-from megatron_ext.checkpoint.store import checkpoint_folders
+from megatron_ext.checkpoint.export import is_exported
+from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_ext.checkpoint.waiting import waiting
 from megatron_ext.config.loading import needs_teacher
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.planning.blueprint import Blueprint, in_bytes
 from megatron_ext.planning.memory import MemoryModel, usable
+from megatron_ext.training.backends import check_backends
 from megatron_ext.training.job import check_before_data, plan_job, teacher_path, trained_teacher
 from megatron_ext.training.preparing import Pending, pending_data
 
@@ -28,6 +31,7 @@ class Work:
     teacher: bool
     student: bool
     export: bool
+    evaluation: bool = False
 
 
 def work_left(recipe: Recipe, teacher_is_coming: bool = False) -> Work:
@@ -35,10 +39,11 @@ def work_left(recipe: Recipe, teacher_is_coming: bool = False) -> Work:
     check_before_data(recipe)
     data = pending_data(recipe)
     if data or teacher_is_coming:
-        return Work(data, needs_teacher(recipe) and not teacher_path(recipe), student=True, export=True)
+        return Work(data, needs_teacher(recipe) and not teacher_path(recipe), True, True, bool(recipe.evaluation.tasks))
     job = plan_job(recipe, claimed=False)
-    exported = job.done and (job.student.folder / "hf").exists()
-    return Work([], job.stage_one is not None, not job.done, not exported)
+    exported = job.done and is_exported(Checkpoint.latest(job.student.folder))
+    evaluation = bool(waiting(job.student.folder, recipe.evaluation) if job.done else recipe.evaluation.tasks)
+    return Work([], job.stage_one is not None, not job.done, not exported, evaluation)
 
 
 def check_data(recipe: Recipe, work: Work, teacher_is_coming: bool = False) -> None:
@@ -58,18 +63,13 @@ class Needs:
         self.site, self._bytes = site, Counter[int]()
 
     def add_data(self, recipe: Recipe, datasets: list[Pending]) -> None:
-        """A hub's size is not known, so the run's budget stands in for it. Preparing takes twice the result."""
-        blueprint = Blueprint.of(recipe)
-        shares = {Path(source.path): source.weight for source in recipe.data.mixture.values()}
-        budget = recipe.data.unique_tokens or blueprint.tokens or 0
+        """Preparing takes twice the result."""
         for dataset in datasets:
-            local = dataset.source_bytes()
-            share = shares.get(dataset.out, 1) / (sum(shares.values()) or 1)
-            tokens = local // BYTES_PER_TOKEN if local else int(share * budget)
-            width = 2 if token_dtype(blueprint.model.vocab_size) == "uint16" else 4
-            self._take(dataset.out, 2 * width * tokens, "the data")
+            width = 2 if token_dtype(Blueprint.of(recipe).model.vocab_size) == "uint16" else 4
+            self._take(dataset.out, 2 * width * dataset.source_bytes() // BYTES_PER_TOKEN, "the data")
 
     def add_run(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> None:
+        check_backends(recipe.speed, recipe.parallel.device, recipe.train.dtype, installed=self.site.setup is None)
         student = Blueprint.of(recipe, teacher)
         for blueprint in ([student.stage_one()] if work.teacher else []) + [student] * work.student:
             each = blueprint.recipe

@@ -11,7 +11,7 @@ from data_pipeline.errors import InputError
 from megatron_ext.config.loading import to_yaml
 from megatron_ext.config.recipe import Recipe
 
-from .scripts import PINNED, Script
+from .scripts import BESIDE, PINNED, Script
 
 JOBS = "jobs"
 
@@ -49,6 +49,8 @@ class Submission:
         paths = [self.folder / f"{number}-{script.name}.sbatch" for number, script in enumerate(self.scripts, 1)]
         for path, script in zip(paths, self.scripts, strict=True):
             path.write_text(script.text)
+            if script.name == "evaluate":
+                (self.folder / BESIDE).write_text(script.text)
         return paths
 
     def show(self) -> None:

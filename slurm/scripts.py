@@ -14,6 +14,7 @@ from megatron_ext.config.recipe import Recipe
 from .site import Site, one_line
 
 PINNED = "recipe.yaml"
+BESIDE = "evaluate-beside.sbatch"  # the training job queues it for each chosen checkpoint
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,32 @@ class Scripts:
         # One task is no group of ranks: the command then starts its one rank itself.
         srun = f"srun --kill-on-bad-exit=1 --cpus-per-task={site.cpus_per_rank}"
         command = f"{srun} {self._foresight('train', self.folder / PINNED, '--only', stage)}"
+        if stage == "student" and self.recipe.evaluation.tasks and self.recipe.evaluation.every:
+            command += f" --evaluate-with {shlex.quote(str(self.folder / BESIDE))}"
         about = "Stage 1: the reverse model." if stage == "teacher" else "Trains the model."
         return self._render("teacher" if stage == "teacher" else "train", about, command, resources, saves=True)
 
     def export(self) -> Script:
         return self._on_cpus("export", "Writes the model to hf/.", self._foresight("export", self.recipe.run_dir))
+
+    def evaluation(self) -> Script:
+        site, gpus = self.site, min(self.site.evaluation_gpus, self.site.gpus_per_node)
+        command = self._foresight("eval", self.folder / PINNED, "--waiting")
+        about = "Evaluates the checkpoints that wait for it."
+        if not gpus:
+            return self._on_cpus("evaluate", about, command)
+        resources = {
+            "partition": site.partition,
+            "ntasks": 1,
+            "gpus-per-node": gpus,
+            "cpus-per-task": gpus * site.cpus_per_rank,
+            "mem": site.memory,
+        }
+        return self._render("evaluate", about, command, resources, saves=False)
+
+    def report(self) -> Script:
+        command = self._foresight("report", self.recipe.run_dir, "--out", f"{self.recipe.run_dir}/report.html")
+        return self._on_cpus("report", "Writes report.html.", command)
 
     def _foresight(self, *arguments: object) -> str:
         return shlex.join([self.site.program, *map(str, arguments)])
@@ -91,6 +113,7 @@ class Scripts:
             folder=self.folder,
             working_dir=Path.cwd(),
             retries=site.retries,
+            patience=site.warning_seconds - min(60, site.warning_seconds // 2),
             setup=site.setup and site.setup.strip(),
             command=command,
             saves=saves,

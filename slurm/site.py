@@ -55,6 +55,7 @@ class Site(Section):
     cpu_cores: Size = 16
     cpu_memory: Line | None = None
     prepare_jobs: Size = 32
+    evaluation_gpus: Count = 1
 
     @field_validator("time")
     @classmethod

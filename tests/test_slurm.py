@@ -68,9 +68,14 @@ def test_the_two_stage_job_is_requeued_in_each_stage_and_ends_as_an_undisturbed_
     assert Job(job.folder / "teacher", None).losses() == Job(undisturbed.folder / "teacher", None).losses()
 
 
-def test_a_crash_is_retried_a_bounded_number_of_times_and_ends_the_chain(tmp_path, slurm, text_data):
-    job = Job(tmp_path / "run", text_data)
-    command("submit", *job.arguments, "--site", site_file(tmp_path, retries=1, program=shutil.which("false")))
+def test_a_job_that_ignores_its_warning_or_crashes_is_retried_a_bounded_number_of_times(tmp_path, slurm, text_data):
+    job, program = Job(tmp_path / "run", text_data), tmp_path / "program"
+    program.write_text(f"#!/bin/sh\ntrap '' USR1\nmkdir {tmp_path}/began || exit 1\nsleep 1000\n")
+    program.chmod(0o755)
+    site = site_file(tmp_path, retries=1, program=str(program), warning_seconds=2, setup="set -eu")
+    command("submit", *job.arguments, "--site", site)
+    wait_until((tmp_path / "began").exists)
+    slurm("scancel", "--batch", "--signal=USR1", (job.folder / "slurm/1/jobs").read_text().split()[0])
     wait_until(slurm.idle)
     assert logs(job.folder).count("Requeueing") == logs(job.folder).count("Giving up") == 1, logs(job.folder)
     assert not list(job.folder.glob("slurm/1/export*.log"))
@@ -91,7 +96,7 @@ def test_a_study_is_queued_behind_its_teacher_and_only_once(tmp_path, slurm, tex
     queue = dict(line.split() for line in slurm("squeue", "--noheader", "--format=%i %E").splitlines())
     try:
         (teacher,) = (file.read_text().strip() for file in study.folder.glob("teachers/*/slurm/1/jobs"))
-        assert len(queue) == 5 and sum(f"afterok:{teacher}(" in waits for waits in queue.values()) == 2
+        assert len(queue) == 6 and sum(f"afterok:{teacher}(" in waits for waits in queue.values()) == 2
         assert "nothing was queued" in command(*submit)
     finally:
         slurm("scancel", *queue)
@@ -110,6 +115,7 @@ def test_a_study_is_queued_behind_its_teacher_and_only_once(tmp_path, slurm, tex
         ("parallel.dp=2 parallel.tp=2", {"gpus_per_node": 3}, "does not fit nodes of 3"),
         ("model.dim=8192 model.layers=80 train.steps=1e6 checkpoint.keep=1e5", {}, "disk: with checkpoints"),
         ("model.dim=1024", {"gpus_per_node": 1, "gpu_gb": 0.01}, "too much for GPUs of 0.01 GB"),
+        ("speed.attention=varlen", {}, "needs a GPU"),
         ("", {"acount": "x"}, "did you mean account"),
         ("", {"account": "x\n#SBATCH --y"}, "line break"),
     ],
@@ -129,10 +135,24 @@ def test_a_dry_run_gives_scripts_that_pass_shellcheck(tmp_path, corpus):
     site = site_file(tmp_path, gpus_per_node=4, account="a b")
     printed = command("submit", *job.arguments, "--dry-run", "--nodes", 2, "--site", site)
     scripts = sorted(job.folder.glob("slurm/1/*.sbatch"))
-    assert [script.stem[2:] for script in scripts][:5] == ["tokenize", "merge", "teacher", "train", "export"]
+    assert [script.stem[2:] for script in scripts] == ["tokenize", "merge", "teacher", "train", "export", "report"]
     assert all(script.read_text() in printed for script in scripts) and "#SBATCH --gpus-per-node=4" in printed
     assert "dp: 8" in (job.folder / "slurm/1/recipe.yaml").read_text()
     subprocess.run(["shellcheck", *scripts], check=True)
+
+
+def test_a_lengthened_run_is_not_finished_until_its_export_is_new_and_its_evaluation_ends_the_chain(
+    tmp_path, text_data
+):
+    train(job := Job(tmp_path / "run", text_data))
+    shutil.copytree(job.folder / "hf", tmp_path / "old")
+    train(job := job.but("train.steps=3"))
+    options = ["--dry-run", "--site", site_file(tmp_path)]
+    assert "is finished" in command("submit", *job.arguments, *options)
+    shutil.copytree(tmp_path / "old", job.folder / "hf", dirs_exist_ok=True)
+    (tmp_path / "sums.jsonl").write_text('{"problem": "1 + 1", "solution": "2"}')
+    command("submit", *job.but(f"evaluation.tasks=math evaluation.data.math={tmp_path}/sums.jsonl").arguments, *options)
+    assert [each.stem for each in sorted(job.folder.glob("slurm/1/?-*"))] == ["1-export", "2-evaluate", "3-report"]
 
 
 def test_slurms_ways_to_write_a_time():

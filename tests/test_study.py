@@ -37,7 +37,7 @@ def test_a_rerun_does_only_what_is_missing(tmp_path, text_data):
     assert wider.splitlines()[1:] == [f"to do: {tmp_path}/fsp_revlm+mtp"]
 
 
-def wandb_history(folder):
+def wandb_history(folder, key="step"):
     """By run id, the steps in the offline files, in order."""
     from wandb.proto import wandb_internal_pb2
 
@@ -50,7 +50,7 @@ def wandb_history(folder):
             pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
             if kind in (1, 4):
                 items, pending = wandb_internal_pb2.Record.FromString(pending).history.item, b""
-                steps = [json.loads(item.value_json) for item in items if "step" in (item.key, *item.nested_key)]
+                steps = [json.loads(item.value_json) for item in items if key in (item.key, *item.nested_key)]
                 found.setdefault(file.stem, []).extend(steps)
     return found
 

@@ -18,6 +18,7 @@ from megatron_ext.checkpoint import saving
 from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_ext.parallel.mesh import on_rank_zero
 from megatron_ext.training.stopping import StopRequest
+from megatron_ext.training.world import TIMEOUT
 
 FAULTS = f"plugins={TESTS / 'faults.py'}"
 
@@ -82,8 +83,9 @@ def test_a_spike_is_skipped_on_request_even_after_a_resume(tmp_path, text_data, 
 
 def test_too_many_skipped_steps_in_a_row_stop_the_run(tmp_path, text_data):
     job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.nan_at=[1,3,4] train.max_skipped=1 train.steps=9")
-    assert on_ranks(1, _outcome, job)[0].startswith("train.max_skipped: 2 steps in a row")
-    assert len(job.metrics()) == 4
+    for _ in range(2):  # as a batch job's retry would
+        assert on_ranks(1, _outcome, job)[0].startswith("train.max_skipped: 2 steps in a row")
+        assert len(job.metrics()) == 4
 
 
 @pytest.fixture(scope="module")
@@ -216,3 +218,13 @@ def test_a_plug_ins_untrained_parameters_come_back_after_a_resume(tmp_path, text
     broken = whole.but("", tmp_path / "broken")
     train(whole, broken.but("train.steps=2 validation.rows=0"), broken)
     assert broken.losses() == whole.losses()
+
+
+def _timeouts(job):
+    trainer = trainer_for(job)
+    groups = trainer.mesh.data_group, trainer.engine.deepspeed.grid.get_data_parallel_group()
+    return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
+
+
+def test_no_group_times_out_before_the_watchdog(tmp_path, text_data):
+    assert on_ranks(1, _timeouts, Job(tmp_path, text_data)) == [{TIMEOUT}]

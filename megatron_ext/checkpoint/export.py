@@ -18,13 +18,14 @@ from .store import WEIGHT, Checkpoint
 
 HEADS = "heads.safetensors"
 ABOUT = "foresight.json"
+FREQUENT = "frequent_tokens.json"  # the ids that drafts can be limited to, the commonest first
 FILE_BYTES = 5 * 10**9  # also the most that an export holds in memory
 
 
 def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_bytes: int = FILE_BYTES) -> None:
     run, tensors = checkpoint.record.run, checkpoint.tensors()
     dtype = dtype or run.export_dtype
-    tokenizer = _tokenizer_of(checkpoint)
+    tokenizer = tokenizer_of(checkpoint)
     names = [key.removeprefix(WEIGHT) for key in tensors.tensors if key.startswith(WEIGHT)]
     heads = [name for name in names if name.startswith("objectives.")]
     special = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
@@ -42,15 +43,23 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
         )
         if heads:
             _copy_tensors(tensors, heads, draft / HEADS, torch.float32)
-        tokenizer.save(draft)
+            if (frequent := checkpoint.folder.resolve().parent.parent / "tokenizer" / FREQUENT).exists():
+                shutil.copyfile(frequent, draft / FREQUENT)
+        tokenizer.save(draft, run.adds_bos)
         for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
             _write_json(draft / name, content)
+
+
+def is_exported(checkpoint: Checkpoint) -> bool:
+    """Whether its run's `hf` folder holds it."""
+    about = checkpoint.folder.parent.parent / "hf" / ABOUT
+    return about.is_file() and json.loads(about.read_bytes())["checkpoint"] == checkpoint.id
 
 
 def export_run(run_dir: Path) -> Checkpoint:
     """Make the run's `hf` folder hold its latest checkpoint. An older export goes only once the new one is whole."""
     checkpoint, out = Checkpoint.latest(run_dir), run_dir / "hf"
-    if (out / ABOUT).is_file() and json.loads((out / ABOUT).read_bytes())["checkpoint"] == checkpoint.id:
+    if is_exported(checkpoint):
         return checkpoint
     new, old = out.with_name(f".{out.name}.new"), out.with_name(f".{out.name}.old")
     for leftover in (new, old):
@@ -63,7 +72,7 @@ def export_run(run_dir: Path) -> Checkpoint:
     return checkpoint
 
 
-def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
     folder = checkpoint.folder.resolve().parent.parent / "tokenizer"
     if not all((folder / name).is_file() for name in FILES):
         raise InputError(f"{folder} is missing; export a checkpoint from inside its run directory")

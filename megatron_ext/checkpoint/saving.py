@@ -18,9 +18,10 @@ from torch import Tensor
 from data_pipeline.atomic import sync, write_file
 from data_pipeline.errors import InputError
 
-from ..config.recipe import Checkpointing
+from ..config.recipe import Recipe
 from .boxes import Index, write_tensors
-from .store import INDEX, RECORD, SAVED, Checkpoint, DamagedError, FileInfo, Record, checkpoint_folders, folder_name
+from .store import INDEX, RECORD, SAVED, FileInfo, Record, folder_name, whole_checkpoints
+from .waiting import waits
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Piece:
 class Saver:
     """Every rank makes the same calls. One checkpoint at most is under way."""
 
-    def __init__(self, run_dir: Path, retention: Checkpointing, rank: int, ranks: int) -> None:
-        self.run_dir, self.retention, self.rank, self.ranks = run_dir, retention, rank, ranks
+    def __init__(self, recipe: Recipe, rank: int, ranks: int) -> None:
+        self.run_dir, self.recipe, self.rank, self.ranks = Path(recipe.run_dir), recipe, rank, ranks
         self._writer: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -76,7 +77,7 @@ class Saver:
             write_file(draft / f"{file}.json", json.dumps(receipt).encode())
             if self.rank == 0:
                 publish(draft, record.model_copy(update={"files": self._join(draft)}))
-                prune(self.run_dir, self.retention)
+                prune(self.run_dir, self.recipe)
         except (OSError, SafetensorError) as error:
             self._error = InputError(
                 f"the checkpoint of step {record.step} cannot be written ({error}); earlier ones are whole"
@@ -113,17 +114,13 @@ def publish(draft: Path, record: Record) -> None:
     (draft.parent.parent / SAVED).touch()
 
 
-def prune(run_dir: Path, retention: Checkpointing) -> None:
+def prune(run_dir: Path, recipe: Recipe) -> None:
     """Only whole checkpoints count towards `keep`. One that ended the run stays: it may be some student's teacher."""
-    whole = []
-    for folder in checkpoint_folders(run_dir):
-        try:
-            whole.append(Checkpoint.open(folder))
-        except DamagedError:
-            continue
-    for checkpoint in whole[: -retention.keep]:
+    retention = recipe.checkpoint
+    for checkpoint in whole_checkpoints(run_dir)[: -retention.keep]:
         step = checkpoint.record.step
-        if not (checkpoint.finished or (retention.keep_every and step % retention.keep_every == 0)):
+        milestone = retention.keep_every and step % retention.keep_every == 0
+        if not (checkpoint.finished or milestone or waits(checkpoint, recipe.evaluation)):
             # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
             shutil.rmtree(checkpoint.folder.rename(draft_folder(run_dir, step)))
 

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +35,7 @@ class Description(BaseModel):
     reverse: bool
     last_step: int  # as planned when this was written
     export_dtype: str
+    adds_bos: bool = True  # an imported backbone that was not trained keeps its own convention
     objectives: dict[str, dict[str, Any]]
     teacher: str | None  # its checkpoint's id
     experiment: dict[str, Any]  # everything that a resumed run must not change
@@ -55,6 +57,7 @@ class Record(BaseModel):
     run: Description
     files: dict[str, FileInfo]
     recent_norms: list[float] = []  # of the gradient, against which a spike is judged
+    skipped_in_a_row: int = 0
 
 
 def folder_name(step: int) -> str:
@@ -116,6 +119,14 @@ class Checkpoint:
     @cached_property
     def _index(self) -> dict[str, Stored]:
         return {name: Stored(**fields) for name, fields in json.loads((self.folder / INDEX).read_bytes()).items()}
+
+
+def whole_checkpoints(run_dir: Path) -> list[Checkpoint]:
+    whole = []
+    for folder in checkpoint_folders(run_dir):
+        with suppress(DamagedError, FileNotFoundError):  # the run may be removing it
+            whole.append(Checkpoint.open(folder))
+    return whole
 
 
 class DamagedError(InputError):

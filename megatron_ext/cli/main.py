@@ -10,6 +10,7 @@ from data_pipeline.errors import InputError, Stopped
 
 from ..bench.options import add_workload_options
 from .arguments import positive
+from .evaluation_options import add_evaluation_commands
 
 
 def run(words: list[str]) -> None:
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", parents=[_recipe()], help="train a recipe, or resume it")
     train.add_argument("--only", choices=["teacher", "student"], help="end after this stage, and export nothing")
+    train.add_argument("--evaluate-with", metavar="SCRIPT", type=Path, help="an sbatch script, for chosen checkpoints")
     train.set_defaults(run="train:train")
 
     plan = commands.add_parser("plan", parents=[_recipe()], help="what a recipe needs: memory, time, disk, layouts")
@@ -79,6 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", metavar="DIR", type=Path, help="default: the run's own hf/")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the run's precision")
     export.set_defaults(run="export:export_checkpoint")
+
+    add_evaluation_commands(commands)
 
     bench = commands.add_parser("bench", help="time the loss pass, a stage and a whole step, on synthetic tokens")
     bench.add_argument("levels", metavar="LEVEL", nargs="*", help="loss, stage or step; default: all three")

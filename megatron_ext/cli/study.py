@@ -1,5 +1,6 @@
 """`foresight study`, on this machine."""
 
+import shlex
 import sys
 import time
 from argparse import Namespace
@@ -38,4 +39,5 @@ def study(arguments: Namespace) -> None:
             failed.append(recipe.run_dir)
     if failed:
         raise InputError(f"{len(failed)} of the study's runs failed: {', '.join(failed)}")
-    say(f"\nThe study is finished, in {loaded.base.run_dir}")
+    report = shlex.join(["foresight", "report", loaded.base.run_dir, "--out", f"{loaded.base.run_dir}/report.html"])
+    say(f"\nThe study is finished. To compare its runs:\n  {report}")

@@ -24,8 +24,14 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("data.mixture: it replaces data.path; set only one of them")
     if not (data.path or data.mixture or data.prepare):
         raise InputError("data.path: it is missing; set it to a folder from `foresight data prepare`")
-    if (kept := recipe.checkpoint.keep_every) and (not recipe.checkpoint.every or kept % recipe.checkpoint.every):
-        raise InputError(f"checkpoint.keep_every: {kept} is not a multiple of checkpoint.every; change one")
+    for key, every in (
+        ("checkpoint.keep_every", recipe.checkpoint.keep_every),
+        ("evaluation.every", recipe.evaluation.every),
+    ):
+        if every and (not recipe.checkpoint.every or every % recipe.checkpoint.every):
+            raise InputError(f"{key}: {every} is not a multiple of checkpoint.every; change one")
+    if recipe.evaluation.tasks and data.reverse:
+        raise InputError("evaluation.tasks: a reverse model cannot be evaluated; set it to []")
     if recipe.optimizer.decay_steps and recipe.optimizer.schedule != "wsd":
         raise InputError("optimizer.decay_steps: only the wsd schedule has them; set optimizer.schedule=wsd")
     if recipe.wandb.offline and recipe.wandb.project is None:

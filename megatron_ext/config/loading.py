@@ -111,7 +111,7 @@ def recipe_cost(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: Shape
 
 def teacher_recipe(student: Recipe) -> Recipe:
     """Stage 1: the student's recipe with NTP alone, from scratch, right to left, on the same ranks."""
-    tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from"})
+    tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from", "evaluation"})
     tree["model"] |= {"init_from": None, "frozen": False}
     tree["train"]["skip_batches"] = []
     tree["parallel"]["split"] = None  # the student's allows for its objectives

@@ -140,6 +140,34 @@ class Wandb(Section):
     offline: bool = False
 
 
+class Evaluation(Section):
+    """Also the options of `foresight eval`."""
+
+    tasks: list[str] = []
+    every: Count = 0  # by default only the last step
+    data: dict[str, Location] = {}
+    include_path: Location | None = None
+    num_fewshot: Count | None = None
+    limit: Size | None = None
+    batch_size: Size = 8
+    device: str | None = None
+    backend: Literal["hf", "vllm"] = "hf"
+    samples: Annotated[Size, Field(le=10_000)] | None = None
+    temperatures: list[Amount] = []
+    max_new_tokens: Size | None = None
+    seed: Count = 0
+    allow_code: bool = False
+    code_seconds: Size = 20
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _with_commas(cls, given: Any) -> Any:
+        return [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
+
+    def samples_at(self, temperature: float) -> int:
+        return (self.samples or 16) if temperature else 1
+
+
 class Teacher(Section):
     path: Location | None = None
     layer: Size | None = None
@@ -166,6 +194,7 @@ class Recipe(Section):
     speed: Speed = Speed()
     validation: Validation = Validation()
     checkpoint: Checkpointing = Checkpointing()
+    evaluation: Evaluation = Evaluation()
     wandb: Wandb = Wandb()
     plugins: list[Location] = []
     objectives: dict[str, dict[str, Any]] = {}  # each checked by its objective's own Config

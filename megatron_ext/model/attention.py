@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from ..parallel.layers import ColumnLinear, RowLinear
 from ..parallel.tensor import TensorGroup
@@ -40,7 +41,7 @@ class Geometry:
         return torch.cat(rotated, dim=-1).to(heads.dtype)
 
     # The documents differ in every micro-batch, and compiled code would be specialised to them.
-    @torch._disable_dynamo
+    @_disable_dynamo
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, layer: nn.Module) -> Tensor:
         return self.mixer(queries, keys, values, layer)
 

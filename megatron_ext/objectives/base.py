@@ -1,6 +1,7 @@
 """What an objective declares, what it is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -150,3 +151,24 @@ class Objective(nn.Module, ABC):
 
     def term_weight(self, name: str) -> float:
         return 1.0
+
+
+Following = Callable[[int], Tensor]  # k -> [B, W, D], the embedding of the token k places after each position
+
+
+class Drafter(Objective):
+    """An objective whose heads can also draft tokens, for speculative decoding."""
+
+    attends: ClassVar[bool] = False  # to earlier positions, with the geometry that it is given
+
+    @property
+    def longest_draft(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def draft(self, recent: States, following: Following) -> Iterator[Tensor]:
+        """For k = 1, 2, ...: the states [B, D] from which the output head predicts x[t + 1 + k].
+
+        `recent` holds the last W verified positions, up to t; W is 1 unless it `attends`. `following` knows the tokens
+        up to x[t + k], drafts included, when state k is asked for.
+        """

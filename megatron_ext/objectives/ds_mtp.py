@@ -1,5 +1,7 @@
 """DeepSeek-V3's MTP: a chain of layers, each told one more of the true tokens."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from ..model.batch import Batch, ahead
 from ..model.config import LlamaConfig
 from ..model.llama import Layer, rms_norm
 from ..parallel.layers import Linear
-from .base import Context, CrossEntropy, Loss, States, Term
+from .base import Context, CrossEntropy, Following, Loss, States, Term
 from .mtp import MultiToken
 
 
@@ -32,6 +34,7 @@ class Link(nn.Module):
 class DeepSeekMtp(MultiToken):
     name = "ds_mtp"
     reads = ("embedding",)
+    attends = True
 
     class Config(MultiToken.Config):
         def products(self, model: LlamaConfig) -> float:
@@ -49,3 +52,9 @@ class DeepSeekMtp(MultiToken):
             state, output = link(state, ahead(states.embedding, k), states.geometry)
             losses[Term(depth=k)] = CrossEntropy(output, k)
         return losses
+
+    def draft(self, recent: States, following: Following) -> Iterator[Tensor]:
+        state = recent.final
+        for k, link in enumerate(self.links, 1):
+            state, output = link(state, following(k), recent.geometry)
+            yield output[:, -1]

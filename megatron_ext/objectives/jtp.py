@@ -1,14 +1,16 @@
 """JTP (Ahn et al. 2025): one light attention layer over the next tokens, with the final state as the bottleneck."""
 
+from collections.abc import Iterator
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..model.attention import Attention, Geometry
 from ..model.batch import Batch, ahead
 from ..model.config import LlamaConfig
 from ..model.documents import Batched
 from ..model.llama import rms_norm
-from .base import Context, CrossEntropy, Loss, States, Term
+from .base import Context, CrossEntropy, Following, Loss, States, Term
 from .mtp import MultiToken
 
 
@@ -31,8 +33,16 @@ class Jtp(MultiToken):
 
     def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
         depths = range(self.config.horizon + 1)
-        embeddings = torch.stack([ahead(states.embedding, j) for j in depths], dim=2)  # [B, T, d + 1, D]
-        slots = self.slot_norm(embeddings + self.gamma * states.final[:, :, None])
-        positions = torch.arange(len(depths), device=slots.device).expand(batch.tokens.numel(), -1)
-        outputs = self.attention(slots, Geometry.of(positions, self.shape, Batched([(len(depths), len(positions))])))
+        outputs = self._attend(states.final, [ahead(states.embedding, j) for j in depths])
         return {Term(depth=k): CrossEntropy(self.norm(outputs[:, :, k] + states.final), k) for k in depths[1:]}
+
+    def draft(self, recent: States, following: Following) -> Iterator[Tensor]:
+        for k in range(1, self.config.horizon + 1):
+            outputs = self._attend(recent.final, [following(j) for j in range(k + 1)])
+            yield self.norm(outputs[:, -1, k] + recent.final[:, -1])
+
+    def _attend(self, final: Tensor, embeddings: list[Tensor]) -> Tensor:
+        """All [B, T, D] -> [B, T, slots, D]."""
+        slots = self.slot_norm(torch.stack(embeddings, dim=2) + self.gamma * final[:, :, None])
+        positions = torch.arange(len(embeddings), device=slots.device).expand(final.shape[:2].numel(), -1)
+        return self.attention(slots, Geometry.of(positions, self.shape, Batched([(len(embeddings), len(positions))])))

@@ -1,15 +1,17 @@
 """MTP (Gloeckle et al. 2024): head k on the trunk predicts x[t + 1 + k]."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 
 from ..config.section import Size
 from ..model.batch import Batch
 from ..model.config import LlamaConfig
-from .base import Context, CrossEntropy, Loss, Objective, ObjectiveConfig, States, Term
+from .base import Context, CrossEntropy, Drafter, Following, Loss, ObjectiveConfig, States, Term
 from .head import Head
 
 
-class MultiToken(Objective):
+class MultiToken(Drafter):
     """What the multi-token baselines share: one cross-entropy at each depth."""
 
     class Config(ObjectiveConfig):
@@ -20,12 +22,17 @@ class MultiToken(Objective):
 
     config: Config
 
+    @property
+    def longest_draft(self) -> int:
+        return self.config.horizon
+
     def counts(self, batch: Batch) -> dict[Term, Tensor]:
         return {Term(depth=k): batch.labelled(k) for k in range(1, self.config.horizon + 1)}
 
 
 class Mtp(MultiToken):
     name = "mtp"
+    attends = True
 
     def __init__(self, config: MultiToken.Config, context: Context) -> None:
         super().__init__(config, context)
@@ -33,3 +40,6 @@ class Mtp(MultiToken):
 
     def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
         return {Term(depth=k): CrossEntropy(head(states), k) for k, head in enumerate(self.heads, 1)}
+
+    def draft(self, recent: States, following: Following) -> Iterator[Tensor]:
+        return (head(recent)[:, -1] for head in self.heads)

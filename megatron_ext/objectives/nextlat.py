@@ -1,5 +1,8 @@
 """NextLat (arXiv 2511.05963): a small network predicts the next final state from this one and the next token."""
 
+from collections.abc import Iterator
+from itertools import count
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,10 +12,10 @@ from ..model.batch import Batch, ahead
 from ..model.config import LlamaConfig
 from ..model.llama import rms_norm
 from ..parallel.layers import ColumnLinear, Linear, RowLinear
-from .base import Context, Divergence, Loss, Objective, ObjectiveConfig, States, Term
+from .base import Context, Divergence, Drafter, Following, Loss, ObjectiveConfig, States, Term
 
 
-class NextLat(Objective):
+class NextLat(Drafter):
     name = "nextlat"
     reads = ("embedding",)
 
@@ -62,6 +65,12 @@ class NextLat(Objective):
             if self.config.lambda_kl:
                 losses[Term("kl", k)] = Divergence(predicted, k)
         return losses
+
+    def draft(self, recent: States, following: Following) -> Iterator[Tensor]:
+        state = recent.final[:, -1]
+        for k in count(1):
+            state = self.step(state, following(k)[:, -1])
+            yield state
 
     def term_weight(self, name: str) -> float:
         return self.config.lambda_h if name == "latent" else self.config.lambda_kl

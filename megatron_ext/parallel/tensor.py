@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 Move = Callable[[Tensor], Tensor]
 
@@ -94,7 +95,7 @@ def _same(values: Tensor) -> Tensor:
     return values
 
 
-@torch._disable_dynamo  # torch.compiler.disable, without the seconds that importing the compiler takes
+@_disable_dynamo  # torch.compiler.disable, without the seconds that importing the compiler takes
 def _move(values: Tensor, forward: Move, backward: Move) -> Tensor:
     return _Move.apply(values, forward, backward)
 

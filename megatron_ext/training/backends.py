@@ -21,9 +21,10 @@ ADVICE = {
 }
 
 
-def check_backends(speed: Speed, device_type: str, dtype: torch.dtype) -> None:
+def check_backends(speed: Speed, device_type: str, dtype: torch.dtype, installed: bool = True) -> None:
+    """Without `installed`, the job's environment may have packages that this one lacks."""
     for (key, name), (module, advice) in ADVICE.items():
-        if getattr(speed, key) == name and find_spec(module) is None:
+        if installed and getattr(speed, key) == name and find_spec(module) is None:
             raise InputError(f"speed.{key}: {name} is not installed; {advice}")
     for key, name in (*ADVICE, ("attention", "varlen")):
         if getattr(speed, key) == name and device_type != "cuda":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import tokenizers
 import torch
 
 from data_pipeline.dataset import Dataset
@@ -21,6 +22,7 @@ class Imported:
     vocab_size: int
     context: int
     dtype: str
+    adds_bos: bool
 
 
 def check_import(source: str, dataset: Dataset) -> Imported:
@@ -41,4 +43,7 @@ def check_import(source: str, dataset: Dataset) -> Imported:
     if not config.tie_embeddings:
         weights.require("lm_head.weight", (config.vocab_size, config.dim))
     dtype = str(weights.dtype("model.embed_tokens.weight")).removeprefix("torch.")
-    return Imported(folder, config.vocab_size, read_fields(str(folder)).get("max_position_embeddings", 0), dtype)
+    file = folder / "tokenizer.json"
+    adds_bos = not file.exists() or bool(tokenizers.Tokenizer.from_file(str(file)).encode("").ids)
+    context = read_fields(str(folder)).get("max_position_embeddings", 0)
+    return Imported(folder, config.vocab_size, context, dtype, adds_bos)

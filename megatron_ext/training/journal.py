@@ -8,6 +8,7 @@ from pathlib import Path
 
 from data_pipeline.atomic import write_file
 
+from ..checkpoint.export import FREQUENT
 from ..config.loading import to_yaml
 from ..model.config import Speed
 from ..parallel.stages import Split
@@ -16,6 +17,7 @@ from .run import Run
 from .tracking import Tracker
 
 FEW_BLOCKS = 32
+FREQUENT_TOKENS = 32_768
 
 
 class Journal:
@@ -26,6 +28,9 @@ class Journal:
         (run.folder / "tokenizer").mkdir(exist_ok=True)
         for name, content in run.mixture.sources[0].dataset.tokenizer().files().items():
             write_file(run.folder / "tokenizer" / name, content)
+        write_file(
+            run.folder / "tokenizer" / FREQUENT, json.dumps(run.mixture.commonest_tokens(FREQUENT_TOKENS)).encode()
+        )
         metrics = run.folder / "metrics.jsonl"
         if not resumed_step and metrics.exists() and metrics.stat().st_size:
             say(f"{label}: the last attempt ended before its first checkpoint, so this one starts from step 1")

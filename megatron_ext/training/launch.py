@@ -79,7 +79,11 @@ def _run_rank(folder: Path, rank: int) -> None:
     try:
         job, deadline = pickle.loads((folder / "job").read_bytes())
         stop, layout = StopRequest(deadline), job.student.recipe.parallel
-        device = join(Place(rank, rank, layout.ranks, f"file://{folder}/rendezvous"), layout.device)
+        device = join(
+            Place(rank, rank, layout.ranks, f"file://{folder}/rendezvous"),
+            layout.device,
+            job.student.recipe.train.hang_minutes,
+        )
         from .loop import run_job  # imports DeepSpeed
 
         run_job(job, device, stop)

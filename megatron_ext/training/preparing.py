@@ -14,7 +14,7 @@ from data_pipeline.formats import ReadOptions
 from data_pipeline.manifest import MANIFEST
 from data_pipeline.prepare import Preparation
 from data_pipeline.sentencepiece_model import train_tokenizer
-from data_pipeline.sources import HUB_PREFIX, FileUnit, find_units
+from data_pipeline.sources import find_units, stored_bytes
 from data_pipeline.storage import is_remote
 from data_pipeline.tokenizer import load_tokenizer
 
@@ -40,11 +40,7 @@ class Pending:
             load_tokenizer(self.settings.tokenizer)
 
     def source_bytes(self) -> int:
-        """0 if any source is on a hub."""
-        if any(source.startswith(HUB_PREFIX) for source in self.settings.sources):
-            return 0
-        units = find_units(self.settings.sources, self.options, self.out)
-        return sum(path.stat().st_size for unit in units if isinstance(unit, FileUnit) for path in unit.paths)
+        return stored_bytes(find_units(self.settings.sources, self.options, self.out))
 
     def make(self, rank: int | None = None, ranks: int = 1) -> None:
         """With a rank, only its share of the tokenizing. Without, all that is left."""
@@ -52,7 +48,7 @@ class Pending:
         tokenizer = self._set_up(self.home) if self.home else str(settings.tokenizer)
         say(f"Packing {', '.join(settings.sources)} into rows of {settings.seq_len:,} tokens")
         preparation = Preparation(
-            settings.sources, tokenizer, settings.seq_len, self.out, settings.val_fraction, self.options
+            settings.sources, tokenizer, settings.seq_len, self.out, settings.val_fraction, self.options, patient=True
         )
         if rank is None:
             preparation.run()

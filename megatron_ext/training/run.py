@@ -20,7 +20,9 @@ from .imported import Imported, check_import
 
 # A resumed run may change these.
 FREE_KEYS: dict[str, Any] = {
-    **dict.fromkeys(("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint", "wandb"), True),
+    **dict.fromkeys(
+        ("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint", "evaluation", "wandb"), True
+    ),
     "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
     "data": {"path", "mixture", "prepare", "cache_dir", "cache_limit"},
     "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
@@ -74,7 +76,7 @@ class Run:
         tree = self.recipe.model_dump(mode="json", exclude=FREE_KEYS)
         tree["train"]["clip"] = self.recipe.train.clip or None
         contents = [[source.dataset.manifest.id, round(source.share, 12)] for source in self.mixture.sources]
-        return {"objectives": sorted(self.recipe.objectives), "data.path": contents, **_flatten(tree)}
+        return {"objectives": sorted(self.recipe.objectives), "data.path": contents, **flatten(tree)}
 
     def description(self, teacher: Checkpoint | None) -> Description:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -86,6 +88,7 @@ class Run:
             reverse=self.recipe.data.reverse,
             last_step=self.last_step,
             export_dtype=self.imported.dtype if self.imported and untouched else dtype,
+            adds_bos=self.imported.adds_bos if self.imported and untouched else True,
             objectives=self.recipe.objectives,
             teacher=teacher.id if teacher else None,
             experiment=self.experiment(),
@@ -137,10 +140,10 @@ def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
     return batches
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         # Deeper sections stay whole, so that one which appears or goes counts as a change.
         opened = isinstance(value, dict) and prefix in ("", "objectives.")
-        flat |= _flatten(value, f"{prefix}{key}.") if opened else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if opened else {prefix + key: value}
     return flat

@@ -16,8 +16,8 @@ MIN_HISTORY = 8
 class Skipping:
     """A spike is a gradient norm over `spike_factor` times the median of the last applied ones."""
 
-    def __init__(self, config: Train, recent_norms: Iterable[float] = ()) -> None:
-        self.config, self.recent_norms, self.in_a_row = config, deque(recent_norms, WINDOW), 0
+    def __init__(self, config: Train, recent_norms: Iterable[float] = (), in_a_row: int = 0) -> None:
+        self.config, self.recent_norms, self.in_a_row = config, deque(recent_norms, WINDOW), in_a_row
 
     @property
     def limit(self) -> float:

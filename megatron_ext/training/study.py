@@ -13,7 +13,9 @@ from pydantic import Field, field_validator
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
 
+from ..checkpoint.export import is_exported
 from ..checkpoint.recovery import newest_whole
+from ..checkpoint.waiting import waiting
 from ..config.layers import LENGTHS, Tree, merge
 from ..config.loading import from_tree, load_tree, needs_teacher, parse_section, teacher_recipe
 from ..config.recipe import Recipe
@@ -59,7 +61,8 @@ class Study:
             return False
         if recipe.run_dir in self.fixed_teachers:
             return True
-        return plan_job(recipe, claimed=False).done and (recipe.data.reverse or (folder / "hf").exists())
+        wrapped_up = (recipe.data.reverse or is_exported(checkpoint)) and not waiting(folder, recipe.evaluation)
+        return plan_job(recipe, claimed=False).done and wrapped_up
 
 
 def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Recipe]) -> Study:

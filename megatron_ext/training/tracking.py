@@ -3,6 +3,7 @@
 import json
 import queue
 import threading
+import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +11,16 @@ from typing import Any
 
 from data_pipeline.atomic import write_file
 
+from ..checkpoint.waiting import EVAL, SCORE
 from ..config.recipe import Recipe
 from .progress import warn
 
 CLOSE_SECONDS = 60
+SCORES_SECONDS = 60
 
 
 class Tracker:
-    """`wandb/run.json` holds the wandb run's id, and the last step that it is known to have."""
+    """`wandb/run.json` holds the wandb run's id, and the last step and the scores that it is known to have."""
 
     def __init__(self, recipe: Recipe, metrics: Path) -> None:
         self.recipe, self.folder = recipe, Path(recipe.run_dir)
@@ -45,7 +48,8 @@ class Tracker:
 
         settings, record = self.recipe.wandb, self.folder / "wandb" / "run.json"
         record.parent.mkdir(exist_ok=True)
-        state = json.loads(record.read_bytes()) if record.exists() else {"id": uuid.uuid4().hex[:12], "step": 0}
+        state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "step": 0, "scores": []}
+        state |= json.loads(record.read_bytes()) if record.exists() else {}
         write_file(record, json.dumps(state).encode())
         name = "/".join(self.folder.parts[-2:]) if self.folder.name == "teacher" else self.folder.name
         run = wandb.init(
@@ -53,7 +57,7 @@ class Tracker:
             entity=settings.entity,
             name=settings.name or name,
             group=settings.group,
-            id=str(state["id"]),
+            id=state["id"],
             resume=None if settings.offline else "allow",
             mode="offline" if settings.offline else None,
             dir=self.folder,
@@ -64,13 +68,33 @@ class Tracker:
         )
         # wandb drops a line whose own step is not past the last, as after a rollback. So ours is a plain metric.
         run.define_metric("*", step_metric="step")
+        run.define_metric("eval/*", step_metric="eval/step")
         with metrics.open("rb") as file:
             while file.tell() < earlier_bytes:
                 if (earlier := json.loads(file.readline()))["step"] > state["step"]:
                     run.log(earlier)
                     state["step"] = earlier["step"]
+        looked = time.monotonic()
         while (line := self._lines.get()) is not None:
             run.log(dict(line))
             state["step"] = line["step"]
+            if time.monotonic() > looked + SCORES_SECONDS:
+                looked = time.monotonic()
+                self._send_scores(run, state)
+        self._send_scores(run, state)
         run.finish()
         write_file(record, json.dumps(state).encode())
+
+    def _send_scores(self, run: Any, state: dict[str, Any]) -> None:
+        for file in sorted(self.folder.glob(f"{EVAL}/*/*/{SCORE}")):
+            if file.parent.name not in state["scores"]:
+                score = json.loads(file.read_bytes())
+                task = score["task"] + (f"/T{heat:g}" if (heat := score["settings"].get("temperature")) else "")
+                run.log({"eval/step": score["step"], **{f"eval/{task}/{k}": v for k, v in score["metrics"].items()}})
+                state["scores"].append(file.parent.name)
+
+
+def catch_up(recipe: Recipe) -> None:
+    """For the holder of the run's lock, after training: send the scores that came later."""
+    if recipe.wandb.project:
+        Tracker(recipe, Path(recipe.run_dir) / "metrics.jsonl").close()

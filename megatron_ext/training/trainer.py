@@ -66,8 +66,10 @@ class Trainer:
         if resume is not None:
             self._restore(resume)
         self.feed = Feed(run, mesh, 0 if online else context.teacher_dim)
-        self.skipping = Skipping(recipe.train, resume.record.recent_norms if resume else ())
-        self.saver = Saver(run.folder, recipe.checkpoint, dist.get_rank(), dist.get_world_size())
+        self.skipping = Skipping(recipe.train)
+        if resume is not None:
+            self.skipping = Skipping(recipe.train, resume.record.recent_norms, resume.record.skipped_in_a_row)
+        self.saver = Saver(recipe, dist.get_rank(), dist.get_world_size())
 
     def step(self, step: int) -> Metrics:
         self.saver.check()
@@ -103,8 +105,14 @@ class Trainer:
 
     def save(self, step: int) -> None:
         """The files are written while training goes on."""
-        norms = list(self.skipping.recent_norms)
-        record = Record(step=step, updates=self.engine.updates, run=self.description, files={}, recent_norms=norms)
+        record = Record(
+            step=step,
+            updates=self.engine.updates,
+            run=self.description,
+            files={},
+            recent_norms=list(self.skipping.recent_norms),
+            skipped_in_a_row=self.skipping.in_a_row,
+        )
         self.saver.start(record, [*self.engine.pieces(copies=False), *self.frozen, *self._untrained(False)])
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from data_pipeline.errors import InputError
 
 from ..config.checks import check_recipe
 from ..config.recipe import Recipe
+from .watchdog import Watchdog
 
 TIMEOUT = timedelta(
     hours=6
@@ -61,7 +62,7 @@ def fit_to_world(recipe: Recipe, given_ranks: int | None, gpus: int) -> Recipe:
     return recipe
 
 
-def join(place: Place, device_type: str) -> torch.device:
+def join(place: Place, device_type: str, hang_minutes: float = 30) -> torch.device:
     """Call this before DeepSpeed is imported, which reads the environment as it loads."""
     device = torch.device("cpu")
     local_rank = place.local_rank
@@ -74,5 +75,9 @@ def join(place: Place, device_type: str) -> torch.device:
     )
     warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)  # the new names are not in torch 2.11
     backend = "nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, place.rendezvous, TIMEOUT, place.size, place.rank)
+    # Smaller groups, DeepSpeed's too, would not inherit it, and NCCL's own 10 minutes would cut in before the watchdog.
+    vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)
+    with Watchdog(60 * hang_minutes, place.rank):
+        dist.init_process_group(backend, place.rendezvous, TIMEOUT, place.size, place.rank)
+        dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects only now
     return device

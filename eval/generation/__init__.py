@@ -1,0 +1,5 @@
+"""Generation with a key-value cache and lossless self-speculative decoding. docs/generation.md is the guide."""
+
+from .decoder import Completion, Decoder, Request
+
+__all__ = ["Completion", "Decoder", "Request"]

@@ -1,0 +1,135 @@
+"""Prompts -> continuations."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+
+from data_pipeline.errors import InputError
+from megatron_ext.config.loading import parse_section
+from megatron_ext.config.section import Amount, Count, Section, Size
+
+from ..models import Model
+from .costs import cycle_costs
+from .loading import Source
+from .pacing import AdaptivePace, Pace
+from .rule import Rule
+from .session import Session
+from .text import Text
+
+DRAFT_VOCABULARY = 8192  # used where the model's is over twice as large
+LONGEST_DRAFT = 256
+
+
+class Request(Section):
+    max_new_tokens: Annotated[Count, Field(le=1 << 20)] = 128
+    temperature: Amount = 0.0
+    top_k: Size | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    stop: list[str] = []
+    seed: Annotated[Count, Field(lt=1 << 63)] = 0
+    draft: str | int = "auto"  # or none, or a length
+
+
+@dataclass
+class Completion:
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)  # with the EOS or the stop string that ended it
+    ended_by: Literal["length", "eos", "stop"] | None = None
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: str | Path,
+        device: str | None = None,
+        drafter: str | None = None,
+        draft_vocabulary: int | None = None,
+        plugins: Sequence[str | Path] = (),
+    ) -> None:
+        """`model` is a run, a checkpoint, a Llama's folder or a hub name. A `draft_vocabulary` of 0 is all."""
+        gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+        if device and device not in ("cpu", *gpus, *["cuda"] * bool(gpus)):
+            raise InputError(f"--device: there is no {device}; choose from {', '.join(['cpu', *gpus])}")
+        self.model = Model.named(str(model))
+        source = self.source = Source.of(self.model)
+        if draft_vocabulary is None:
+            draft_vocabulary = DRAFT_VOCABULARY if source.config.vocab_size > 2 * DRAFT_VOCABULARY else 0
+        elif len(source.frequent) < draft_vocabulary < source.config.vocab_size:
+            raise InputError(f"--draft-vocabulary: the model lists only its {len(source.frequent):,} commonest tokens")
+        where = torch.device(device or (gpus[0] if gpus else "cpu"))
+        self.network = source.network(where, source.drafter(drafter, list(map(Path, plugins))), draft_vocabulary)
+        self.pace = Pace(0)  # of the last call: what became of its drafts
+
+    def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:
+        """One for each prompt, all in one batch. The options are `Request`'s."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        completions = [Completion() for _ in prompts]
+        for _ in self._decode(prompts, parse_section(Request, options), completions):
+            pass
+        return completions
+
+    def stream(self, prompts: str | Sequence[str], **options: Any) -> Iterator[tuple[int, str]]:
+        """A prompt's number and more of its text, as it comes."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        return self._decode(prompts, parse_section(Request, options), [Completion() for _ in prompts])
+
+    def encode(self, prompt: str) -> list[int]:
+        try:
+            tokens = self.source.tokenizer.encode(prompt).ids or [self.source.bos or 0]
+        except TypeError:
+            raise InputError("a prompt is not valid UTF-8 text") from None
+        if len(tokens) > self.source.context:
+            raise InputError(
+                f"a prompt has {len(tokens):,} tokens, past the model's context of {self.source.context:,}; shorten it"
+            )
+        return tokens
+
+    @torch.inference_mode()
+    def _decode(
+        self, prompts: Sequence[str], request: Request, completions: list[Completion]
+    ) -> Iterator[tuple[int, str]]:
+        encoded = list(map(self.encode, prompts))
+        if not (encoded and request.max_new_tokens):
+            return
+        generator = torch.Generator(self.network.head.device).manual_seed(request.seed)
+        rule = Rule(generator, request.temperature, request.top_k, request.top_p)
+        pace = self.pace = self._pace(str(request.draft), len(encoded), rule)
+        session = Session(self.network, encoded, request.max_new_tokens + 2 * pace.length, rule)
+        texts, new = [Text(self.source.tokenizer, each, request.stop) for each in encoded], session.start()
+        while True:
+            for row, (completion, text) in enumerate(zip(completions, texts, strict=True)):
+                if piece := self._take(new[row], completion, text, request.max_new_tokens):
+                    completion.text += piece
+                    yield row, piece
+            if not any(active := [each.ended_by is None for each in completions]):
+                return
+            new = session.advance(pace, active)
+
+    def _take(self, tokens: list[int], completion: Completion, text: Text, most: int) -> str:
+        piece = ""
+        for token in tokens:
+            completion.tokens.append(token)
+            piece += "" if (eos := token in self.source.eos) else text.add(token)
+            if eos or text.stopped or len(completion.tokens) == most:
+                piece += text.end()
+                completion.ended_by = "stop" if text.stopped else "eos" if eos else "length"
+                break
+        return piece
+
+    def _pace(self, draft: str, rows: int, rule: Rule) -> Pace:
+        drafter = self.network.drafter
+        if draft in ("none", "0") or (draft == "auto" and drafter is None):
+            return Pace(0)
+        if draft == "auto":
+            return AdaptivePace(cycle_costs(self.network, rows, rule))
+        if not draft.isdecimal():
+            raise InputError(f"draft: it should be none, auto or a length, not {draft!r}")
+        if drafter is None:
+            raise InputError(f"draft: {self.model.name} has no head that drafts; use none or auto")
+        if int(draft) > (longest := drafter.longest_draft or LONGEST_DRAFT):
+            raise InputError(f"draft: {drafter.name} drafts up to {longest} tokens here; lower it")
+        return Pace(int(draft))

@@ -1,0 +1,70 @@
+"""One benchmark through lm-evaluation-harness, whose own result files are kept."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lm_eval import simple_evaluate
+from lm_eval.loggers import EvaluationTracker
+from lm_eval.tasks import TaskManager
+
+from megatron_ext.config.recipe import Evaluation
+
+from .scores import Items, Score
+from .tasks import Benchmark
+
+HEADLINES = ("acc_norm", "acc", "exact_match", "word_perplexity")  # the first that a task has
+
+
+def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation, folder: Path) -> Score:
+    tracker = EvaluationTracker(output_path=str(folder / "results.json"))
+    results = simple_evaluate(
+        lm,
+        {"pretrained": model},
+        [benchmark.task],
+        limit=settings.limit,
+        batch_size=settings.batch_size,
+        bootstrap_iters=1000,
+        task_manager=TaskManager(include_defaults=False),
+        evaluation_tracker=tracker,
+    )
+    samples, metrics = results.pop("samples"), {}
+    for key, value in results["results"][benchmark.name].items():
+        if "," in key and "_stderr" not in key and isinstance(value, int | float):
+            metrics[key.removesuffix(",none")] = value if math.isfinite(value) else None
+    if not metrics:  # a group that aggregates nothing
+        metrics = {
+            f"{task}/{key.removesuffix(',none')}": value
+            for task, figures in results["results"].items()
+            for key, value in figures.items()
+            if "," in key and "_stderr" not in key and isinstance(value, float)
+        }
+    headline = next((key for name in HEADLINES for key in metrics if key.split(",")[0] == name), next(iter(metrics)))
+    items = _items([each for task in sorted(samples) for each in samples[task]], headline, metrics[headline])
+    tracker.save_results_aggregated(results, samples)
+    for task, its_samples in samples.items():
+        tracker.save_results_samples(task, its_samples)
+    return Score(
+        task=benchmark.name,
+        fingerprint=benchmark.fingerprint,
+        settings={},
+        metrics=metrics,
+        headline=headline,
+        items=items,
+    )
+
+
+def _items(samples: list[dict[str, Any]], headline: str, value: float | None) -> Items | None:
+    """None for a metric, such as BLEU, that the documents' own figures do not add up to."""
+    metric, _, chosen_filter = headline.partition(",")
+    values = [each.get(metric) for each in samples if each["filter"] == (chosen_filter or "none")]
+    try:
+        if metric.endswith("perplexity") and isinstance(values[0], tuple):
+            sums, weights = zip(*values, strict=True)
+            items = Items(kind="perplexity", values=list(sums), weights=list(weights))
+        else:
+            items = Items(kind="perplexity" if metric == "perplexity" else "mean", values=list(map(float, values)))  # type: ignore[arg-type]
+    except (TypeError, ValueError, IndexError):
+        return None
+    return items if value is not None and math.isclose(items.over(np.ones(len(values))), value, rel_tol=1e-6) else None

@@ -1,0 +1,75 @@
+"""MODEL on the command line -> the weights that it names."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from data_pipeline.errors import InputError
+from data_pipeline.manifest import checksum, file_checksum
+from megatron_ext.checkpoint.export import ABOUT, export, is_exported
+from megatron_ext.checkpoint.store import RECORD, Checkpoint
+
+HUB_FILES = ["*.json", "*.safetensors", "*.model", "*.txt"]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folder: Path  # a checkpoint's, or one in Hugging Face's format
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Model":
+        """A run (for its latest checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
+        path = Path(name).expanduser()
+        if (path / RECORD).exists() or (path / "recipe.yaml").exists():
+            checkpoint = Checkpoint.latest(path.resolve())
+            model, reverse = cls(name, checkpoint.folder, checkpoint), checkpoint.record.run.reverse
+        else:
+            model = cls(name, path.resolve() if path.exists() else _download(name))
+            if not (model.folder / "config.json").is_file():
+                raise InputError(f"{name} is no run, checkpoint or Hugging Face model: it has no config.json")
+            reverse = (model.folder / ABOUT).exists() and json.loads((model.folder / ABOUT).read_bytes())["reverse"]
+        if reverse:
+            raise InputError(f"{name} is a reverse model, which reads right to left; name its student")
+        return model
+
+    @property
+    def run(self) -> Path | None:
+        in_a_run = self.checkpoint and (self.folder.parent.parent / "recipe.yaml").exists()
+        return self.folder.parent.parent if in_a_run else None
+
+    @cached_property
+    def weights(self) -> str:
+        """By content, so that other weights at the same path are not taken for the same."""
+        if self.checkpoint:
+            return self.checkpoint.id
+        files = sorted(file for file in self.folder.iterdir() if file.is_file())
+        return checksum("".join(map(file_checksum, files)).encode())
+
+    @contextmanager
+    def exported(self, scratch: Path | None = None) -> Iterator[Path]:
+        """In Hugging Face's format. A checkpoint that has no export gets one under `scratch`, for the time being."""
+        if self.checkpoint is None:
+            yield self.folder
+        elif is_exported(self.checkpoint):
+            yield self.folder.parent.parent / "hf"
+        else:
+            self.checkpoint.verify()
+            with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as folder:
+                export(self.checkpoint, Path(folder) / "hf")
+                yield Path(folder) / "hf"
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=HUB_FILES))
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{name} is neither a folder nor a readable hub name: {cause}") from None

@@ -1,0 +1,1 @@
+"""`foresight report`: runs -> one page, and its tables in three more formats."""

@@ -1,0 +1,144 @@
+"""What a report reads from a run's folder."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.errors import InputError
+from megatron_ext.checkpoint.store import Checkpoint, whole_checkpoints
+from megatron_ext.checkpoint.waiting import EVAL, SCORE
+from megatron_ext.config.loading import read_resolved
+from megatron_ext.config.recipe import Recipe
+from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.cost import cost_of
+from megatron_ext.objectives.registry import BUILT_IN
+from megatron_ext.training.job import teacher_path
+from megatron_ext.training.run import FREE_KEYS, flatten
+
+from ..scores import DECODING, Decoding, Score
+
+Series = dict[int, float]  # by step
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run, or a model from elsewhere, which has only a name and scores."""
+
+    name: str
+    scores: list[Score]
+    folder: Path | None = None
+    seed: int = 0
+    objectives: list[str] | None = None
+    method: dict[str, Any] = field(default_factory=dict)  # the objectives' and the teacher's settings
+    conditions: dict[str, Any] = field(default_factory=dict)  # all else that decides the result, but the seed
+    metrics: dict[str, Series] = field(default_factory=dict)
+    token_flops: float | None = None
+    teacher_flops: float = 0  # spent before the first step
+
+    @property
+    def step(self) -> int:
+        return max(self.metrics.get("tokens", [0]))
+
+
+def find_records(paths: list[Path]) -> list[Record]:
+    runs: dict[Path, None] = {}
+    scores: list[Score] = []
+    for path in paths:
+        found = (
+            [path] if (path / "recipe.yaml").exists() else sorted(file.parent for file in path.glob("*/recipe.yaml"))
+        )
+        files = [] if found else sorted(path.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
+        if not (found or files or (path / DECODING).exists()):
+            raise InputError(f"{path} is no run, study or folder of evaluations")
+        runs |= dict.fromkeys(run.resolve() for run in found)
+        scores += map(Score.read, files)
+    unique = len({run.name for run in runs}) == len(runs)
+    records = [_read_run(run, run.name if unique else str(run)) for run in runs]
+    known, others = {score.weights for record in records for score in record.scores}, defaultdict(list)
+    for score in scores:
+        if score.weights not in known:
+            others[score.model, score.weights].append(score)
+    return records + [Record(name, its_scores) for (name, _), its_scores in others.items()]
+
+
+def find_decodings(paths: list[Path], records: list[Record]) -> list[Decoding]:
+    folders = [*paths, *(record.folder / EVAL for record in records if record.folder)]
+    return [Decoding.read(folder / DECODING) for folder in folders if (folder / DECODING).exists()]
+
+
+def _read_run(folder: Path, name: str) -> Record:
+    recipe, metrics = read_resolved(folder / "recipe.yaml"), _read_metrics(folder / "metrics.jsonl")
+    files = sorted(folder.glob(f"{EVAL}/*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
+    checkpoints = {each.record.step: each for each in whole_checkpoints(folder)}
+    # A step that was taken again, after a fallback, has other weights than were scored.
+    scores = [
+        each
+        for each in map(Score.read, files)
+        if each.step not in checkpoints or checkpoints[each.step].id == each.weights
+    ]
+    settings = flatten(recipe.model_dump(mode="json", exclude=FREE_KEYS | {"seed": True, "branch_from": True}))
+    method = {key: settings.pop(key) for key in list(settings) if key.startswith(("objectives.", "teacher."))}
+    last = checkpoints[max(checkpoints)] if checkpoints else None
+    data = last.record.run.experiment["data.path"] if last else recipe.data.path or list(recipe.data.mixture)
+    steps = max(metrics.get("tokens", [0]))
+    conditions = settings | {"data": data, "steps": steps}
+
+    token_flops, teacher_flops = None, 0.0
+    if last and metrics.get("tokens"):
+        seq_len = round(metrics["tokens"][steps] / steps / recipe.train.global_batch)
+        teacher = _teacher_of(recipe, folder, last)
+        if teacher is not None or not last.record.run.teacher:
+            token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
+        if teacher is not None:
+            shape = teacher.record.run.model
+            method |= {"teacher.dim": shape.dim, "teacher.layers": shape.layers, "teacher.steps": teacher.record.step}
+    objectives = sorted(recipe.objectives)
+    return Record(
+        name, scores, folder, recipe.seed, objectives, method, conditions, metrics, token_flops, teacher_flops
+    )
+
+
+def _read_metrics(file: Path) -> dict[str, Series]:
+    metrics: dict[str, Series] = defaultdict(dict)
+    # The last line of a run that is going on may be half written.
+    for number, text in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
+        try:
+            line = json.loads(text)
+            for key, value in line.items():
+                if value is not None:
+                    metrics[key][line["step"]] = value
+        except (ValueError, KeyError, AttributeError):
+            raise InputError(f"{file}, line {number}: it is damaged; remove the line") from None
+    return dict(metrics)
+
+
+def _teacher_of(recipe: Recipe, folder: Path, student: Checkpoint) -> Checkpoint | None:
+    for path in (folder / "teacher", teacher_path(recipe)):
+        run = path.parent.parent if path and path.parent.name == "checkpoints" else path
+        for checkpoint in whole_checkpoints(run) if run else ():
+            if checkpoint.id == student.record.run.teacher:
+                return checkpoint
+    return None
+
+
+def _flops(
+    recipe: Recipe, student: Checkpoint, teacher: Checkpoint | None, seq_len: int, metrics: dict[str, Series]
+) -> tuple[float, float]:
+    """For a token, and before the first. A report runs no plug-in's code, so each counts as one layer."""
+    kinds: dict[str, type[Objective]] = {kind.name: kind for kind in BUILT_IN}
+    chosen = {
+        name: (kinds[name], kinds[name].Config(**given)) if name in kinds else (BUILT_IN[0], Objective.Config())
+        for name, given in recipe.objectives.items()
+    }
+    shape = teacher.record.run.model if teacher else None
+    cost = cost_of(student.record.run.model, chosen, seq_len, shape, recipe.teacher.layer, recipe.model.frozen)
+    if teacher is None or shape is None:
+        return cost.total, 0
+    tokens = teacher.record.step * teacher.record.run.experiment["train.global_batch"] * seq_len
+    before, forward = tokens * cost_of(shape, {}, seq_len).total, cost.teacher_layers * cost.teacher_layer
+    if recipe.teacher.states == "online":
+        return cost.total, before
+    unique = sum(max(series.values()) for key, series in metrics.items() if key.endswith("/unique_tokens"))
+    return cost.total - forward, before + forward * unique

@@ -1,0 +1,91 @@
+"""The options of the commands that use a trained model."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from .arguments import positive
+
+MODEL = "a run, a checkpoint, a Hugging Face folder or a hub name"
+
+
+def add_evaluation_commands(commands: Any) -> None:
+    _add_eval(commands.add_parser("eval", help="score models with lm-evaluation-harness"))
+    _add_generate(
+        commands.add_parser("generate", parents=[_decoder()], help="continue prompts, with drafts if they pay")
+    )
+    _add_bench(
+        commands.add_parser("bench-decoding", parents=[_decoder()], help="time decoding with and without drafts")
+    )
+    report = commands.add_parser("report", help="compare runs on one HTML page, with tables beside it")
+    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run, a study, or the --out of an eval")
+    report.add_argument("--out", metavar="FILE.html", type=Path, required=True)
+    report.set_defaults(run=".eval.report.page:report")
+
+
+def _add_eval(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="*", help=MODEL)
+    add("--tasks", metavar="A,B", type=_listed, help="the harness's tasks, or the suites fsp and nextlat")
+    add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
+    add("--data", metavar="TASK[:SPLIT]=FILE", action="append", help="JSONL or Parquet in place of the hub's data")
+    add("--fetch", action="store_true", help="only download the tasks' data, for nodes with no internet")
+    add("--waiting", action="store_true", help="evaluate the checkpoints that the run's recipe chose, as it says")
+    add("--include-path", "--include_path", metavar="DIR", help="task files of your own")
+    add("--num-fewshot", "--num_fewshot", metavar="N", help="default: each task's own")
+    add("--limit", metavar="N", type=positive, help="only each task's first N documents")
+    add("--batch-size", "--batch_size", metavar="N", type=positive, help="default: 8")
+    add("--device", metavar="A,B", help="such as cpu or cuda:0,cuda:1; default: every GPU, else the CPU")
+    add("--backend", choices=["hf", "vllm"], help="default: hf")
+    add("--samples", metavar="N", type=positive, help="for each maths or code problem; default: 16")
+    add("--temperatures", metavar="A,B", type=_listed, help="default: 0.8; at 0 there is one sample")
+    add("--max-new-tokens", metavar="N", type=positive, help="default: the task's own, else 512")
+    add("--seed", metavar="N", help="of the samples; default: 0")
+    add("--allow-code", action="store_true", default=None, help="run the code that the model writes, in a sandbox")
+    add("--code-seconds", metavar="N", type=positive, help="of CPU time for each sample; default: 20")
+    parser.set_defaults(run=".eval.command:evaluate")
+
+
+def _decoder() -> ArgumentParser:
+    parser = ArgumentParser(add_help=False)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=MODEL)
+    add("--max-new-tokens", metavar="N", type=positive, default=128, help="default: 128")
+    add("--device", help="default: the first GPU, else the CPU")
+    add("--drafter", metavar="OBJECTIVE", help="default: the one that drafts furthest")
+    add("--draft-vocabulary", metavar="N", type=int, help="draft only the N commonest tokens; 0 for all")
+    add("--plugin", metavar="FILE", action="append", default=[], help="a file that defines the drafter's objective")
+    return parser
+
+
+def _add_generate(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", action="append", default=[], help="given several, each result is a line of JSON")
+    add("--prompts", metavar="FILE", type=Path, help='one {"text": ...} a line')
+    add("--temperature", metavar="X", help="default: 0, greedy")
+    add("--top-k", metavar="N", type=positive)
+    add("--top-p", metavar="X")
+    add("--stop", metavar="TEXT", action="append", default=[], help=r"end before it; \n and \t are understood")
+    add("--seed", metavar="N", type=int, default=0, help="default: 0")
+    add("--draft", metavar="none|auto|LENGTH", help="default: auto")
+    add("--batch-size", metavar="N", type=positive, default=16, help="default: 16")
+    parser.set_defaults(run=".eval.generation.command:generate")
+
+
+def _add_bench(parser: ArgumentParser) -> None:
+    def lengths(text: str) -> list[int]:
+        return list(map(positive, _listed(text)))
+
+    def temperatures(text: str) -> list[float]:
+        return list(map(float, _listed(text)))
+
+    add = parser.add_argument
+    add("--prompts", metavar="FILE", type=Path, required=True, help='one {"text": ..., "kind": ...} a line')
+    add("--lengths", metavar="A,B", type=lengths, default=[1, 2, 4, 8], help="of fixed drafts; default: 1,2,4,8")
+    add("--temperatures", metavar="A,B", type=temperatures, default=[0.0, 1.0], help="default: 0,1")
+    add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
+    parser.set_defaults(run=".eval.generation.benchmark:bench_decoding")
+
+
+def _listed(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]
