@@ -1,6 +1,6 @@
 """Rows -> a dataset's shards and its manifest."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from .rows import NO_LABEL, Row
 from .tokenizer import Tokenizer
 
 SHARD_BYTES = 32 << 20
+COUNTED_ROWS = 256  # at a time
 
 
 def token_dtype(vocab_size: int) -> str:
@@ -51,11 +52,12 @@ def write_manifest(
     shard_rows: int,
     splits: dict[str, SplitCounts],
     frequencies: Frequencies,
+    others: Mapping[str, bytes] | None = None,
 ) -> Manifest:
     """The last step, after both splits' indexes."""
     (out / TOKENIZER).mkdir(exist_ok=True)
     files = {f"{TOKENIZER}/{name}": content for name, content in tokenizer.files().items()}
-    files[FREQUENCIES] = frequencies.to_bytes()
+    files |= {FREQUENCIES: frequencies.to_bytes(), **(others or {})}
     for name, content in files.items():
         write_file(out / name, content)
     names = [*files, *(f"{split}/index.json" for split in SPLITS)]
@@ -77,9 +79,14 @@ def write_manifest(
 
 
 def write_dataset(
-    out: Path, tokenizer: Tokenizer, train: Sequence[Row], val: Sequence[Row] = (), shard_bytes: int = SHARD_BYTES
+    out: Path,
+    tokenizer: Tokenizer,
+    train: Sequence[Row],
+    val: Sequence[Row] = (),
+    shard_bytes: int = SHARD_BYTES,
+    files: Mapping[str, bytes] | None = None,
 ) -> Manifest:
-    """A dataset from rows made in Python, which may have prompts or labels of their own."""
+    """A dataset from rows made in Python, which may have prompts or labels of their own. It also keeps `files`."""
     vocab_size, seq_len = tokenizer.vocab_size, len(train[0].tokens)
     dtype = token_dtype(vocab_size)
     shard_rows = rows_per_shard(seq_len * np.dtype(dtype).itemsize, shard_bytes)
@@ -95,7 +102,7 @@ def write_dataset(
             write_index(draft / split, len(starts))
             tokens, documents = sum(int(row.lengths.sum()) for row in rows), sum(len(row.lengths) for row in rows)
             splits[split] = SplitCounts(rows=len(rows), tokens=tokens, documents=documents)
-        return write_manifest(draft, tokenizer, "custom", seq_len, shard_rows, splits, _count(train, vocab_size))
+        return write_manifest(draft, tokenizer, "custom", seq_len, shard_rows, splits, _count(train, vocab_size), files)
 
 
 def _check_row(row: Row, first: Row, vocab_size: int, where: str) -> None:
@@ -110,10 +117,12 @@ def _check_row(row: Row, first: Row, vocab_size: int, where: str) -> None:
 
 def _count(rows: Sequence[Row], vocab_size: int) -> Frequencies:
     counts = Frequencies(*(np.zeros(size, np.int64) for size in (vocab_size, vocab_size, len(rows[0].tokens) + 1)))
-    for row in rows:
-        labels = Row(row.expand()[2], row.lengths).documents()
-        for document, its_labels in zip(row.documents(), labels, strict=True):
-            np.add.at(counts.tokens, document, 1)
-            counts.documents[np.unique(document)] += 1
-            counts.targets[np.count_nonzero(its_labels != NO_LABEL)] += 1
+    for start in range(0, len(rows), COUNTED_ROWS):
+        part = rows[start : start + COUNTED_ROWS]
+        tokens, _, labels = np.concatenate([row.expand()[:, : row.lengths.sum()] for row in part], axis=1)
+        lengths = np.concatenate([row.lengths for row in part]).astype(np.int64)
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        np.add.at(counts.tokens, tokens, 1)
+        np.add.at(counts.documents, np.unique(owners * vocab_size + tokens) % vocab_size, 1)
+        np.add.at(counts.targets, np.bincount(owners[labels != NO_LABEL], minlength=len(lengths)), 1)
     return counts

@@ -1,4 +1,4 @@
-"""`score.json` and `decoding.json`: what a report needs of an evaluation. docs/formats.md has the formats."""
+"""What evaluations leave for a report to read. docs/formats.md has the formats."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.waiting import SCORE
 
 FORMAT = 1
-DECODING = "decoding.json"
+DECODING, ANALYSIS, STREET_MAP = "decoding.json", "analysis.json", "street-map.json"
 
 
 class Stored(BaseModel):
@@ -76,6 +76,26 @@ class Decoding(Stored):
     drafter: str | None
     hardware: str
     rows: list[DecodingRow]
+
+
+class Plot(BaseModel):
+    title: str
+    across: str
+    up: str
+    curves: dict[str, dict[int, float]]
+
+
+class Analysis(Stored):
+    step: int
+    plots: list[Plot]
+
+
+class StreetMap(Stored):
+    """Each street as x and y of its start, then of its end."""
+
+    used: list[list[float]]
+    unused: list[list[float]]
+    impossible: list[list[float]]
 
 
 def pass_at(k: int, samples: int, right: int) -> float:

@@ -72,11 +72,18 @@ class Source:
         eos = (_json(folder / "generation_config.json") or {}).get("eos_token_id", fields.get("eos_token_id"))
         heads = TensorFiles.whole(folder, [HEADS]) if (folder / HEADS).exists() else None
         return cls(
-            config, fields.get("max_position_embeddings", 2048),
-            str(weights.dtype("model.embed_tokens.weight")).removeprefix("torch."), _tokenizer_in(folder),
-            fields.get("bos_token_id"), frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]), weights, heads, "",
-            (_json(folder / ABOUT) or {}).get("objectives", {}) if heads else {}, _json(folder / FREQUENT) or [],
-        )  # fmt: skip
+            config=config,
+            context=fields.get("max_position_embeddings", 2048),
+            dtype=str(weights.dtype("model.embed_tokens.weight")).removeprefix("torch."),
+            tokenizer=_tokenizer_in(folder),
+            bos=fields.get("bos_token_id"),
+            eos=frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
+            weights=weights,
+            heads=heads,
+            prefix="",
+            objectives=(_json(folder / ABOUT) or {}).get("objectives", {}) if heads else {},
+            frequent=_json(folder / FREQUENT) or [],
+        )
 
     def network(self, device: torch.device, drafter: Drafter | None, draft_vocabulary: int) -> Network:
         dtype = torch.float32 if device.type == "cpu" else getattr(torch, self.dtype)

@@ -34,6 +34,7 @@ class Line:
     label: str
     number: int  # chooses the colour
     seeds: Sequence[Curve]
+    style: int = 0  # chooses the dashes, among a group's lines
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ def line_chart(title: str, across: str, up: str, lines: Sequence[Line], late: bo
         handles, tops, reach = [], [], 0.0
         for line in lines:
             x, y = _thinned([seed for seed in line.seeds if seed])
-            colour, dashes = COLOURS[line.number % len(COLOURS)], DASHES[line.number // len(COLOURS) % len(DASHES)]
+            colour, dashes = (
+                COLOURS[line.number % len(COLOURS)],
+                DASHES[(line.style + line.number // len(COLOURS)) % len(DASHES)],
+            )
             handles += axes.plot(x, y.mean(0), dashes, color=colour, lw=1.4, marker="o" if len(x) <= 25 else "", ms=3.5)
             axes.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.15, lw=0)
             tops.append((y.min(), y[:, len(x) // 20 :].max()))

@@ -9,7 +9,7 @@ import jinja2
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 
-from . import charts, formats, tables
+from . import charts, formats, pictures, tables
 from .groups import cautions, group_records
 from .runs import find_decodings, find_records
 
@@ -36,6 +36,8 @@ def report(arguments: Namespace) -> None:
     sections = {
         "Losses": charts.losses(groups),
         "Benchmarks": charts.benchmarks(groups),
+        "Testbeds": pictures.testbeds(groups),
+        "Analyses": pictures.analyses(groups),
         "Auxiliary terms": charts.terms(groups),
         "Drafts": charts.acceptance(decodings),
     }

@@ -17,6 +17,12 @@ def add_evaluation_commands(commands: Any) -> None:
     _add_bench(
         commands.add_parser("bench-decoding", parents=[_decoder()], help="time decoding with and without drafts")
     )
+    analyse = commands.add_parser("analyse", help="a run's spectrum, linear probes, and its drafter as an RNN")
+    analyse.add_argument("source", metavar="RUN", type=Path, help="a run, or one of its checkpoints")
+    analyse.add_argument(
+        "--tokens", metavar="N", type=positive, default=65_536, help="of validation data; default: 65536"
+    )
+    analyse.set_defaults(run=".eval.analysis:analyse")
     report = commands.add_parser("report", help="compare runs on one HTML page, with tables beside it")
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run, a study, or the --out of an eval")
     report.add_argument("--out", metavar="FILE.html", type=Path, required=True)

@@ -22,7 +22,9 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("train.steps: set exactly one of train.steps, train.epochs and train.tokens")
     if data.path and data.mixture:
         raise InputError("data.mixture: it replaces data.path; set only one of them")
-    if not (data.path or data.mixture or data.prepare):
+    if data.prepare and data.testbed:
+        raise InputError("data.testbed: it replaces data.prepare; set only one of them")
+    if not (data.path or data.mixture or data.prepare or data.testbed):
         raise InputError("data.path: it is missing; set it to a folder from `foresight data prepare`")
     for key, every in (
         ("checkpoint.keep_every", recipe.checkpoint.keep_every),

@@ -16,7 +16,7 @@ from .section import suggest
 Tree = dict[str, Any]
 LENGTHS = ("steps", "epochs", "tokens")
 # In these sections, a layer that sets one of the keys drops the others from the layers below.
-ALTERNATIVES = {"train": LENGTHS, "data": ("path", "mixture", "prepare")}
+ALTERNATIVES = {"train": LENGTHS, "data": ("path", "mixture", "prepare", "testbed")}
 # Switching an objective on keeps the settings that a layer below gave it.
 SWITCHES = dict.fromkeys(("on", "true", "yes"), "") | dict.fromkeys(("off", "false", "no"))
 
@@ -109,6 +109,8 @@ def merge(below: Tree, above: Tree, section: str = "", drop_alternatives: bool =
             merged = {key: value for key, value in merged.items() if key in above or key not in alternatives}
         if section == "model" and "init_from" in given:  # the imported model brings its own shape
             merged = {key: value for key, value in merged.items() if key not in Shape.model_fields}
+        if section == "testbed" and above.get("name", merged.get("name")) != merged.get("name"):
+            merged = {}
     for key, value in above.items():
         if isinstance(value, str) and section == "objectives":
             value = SWITCHES.get(value.lower(), value)

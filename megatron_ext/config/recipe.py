@@ -8,6 +8,7 @@ import torch
 from pydantic import AfterValidator, ByteSize, Field, field_validator
 
 from data_pipeline.storage import Cache, is_remote
+from data_pipeline.testbeds import AnyTestbed
 
 from ..model.config import Shape, Speed
 from ..parallel.stages import Route
@@ -49,6 +50,7 @@ class Data(Section):
     path: Location | None = None
     mixture: dict[str, MixtureSource] = {}
     prepare: Prepare | None = None
+    testbed: AnyTestbed | None = None
     unique_tokens: Size | None = None
     subset_seed: Count = 0
     reverse: bool = False

@@ -128,6 +128,8 @@ def _data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:
     if made:
         rows = sum(manifest.splits["train"].rows for manifest in made) if len(made) == len(sources) else None
         return made[0].tokenizer.vocab_size, made[0].seq_len, rows
+    if data.testbed:
+        return len(data.testbed.vocabulary), data.testbed.seq_len, None
     if (prepare := next((prepare for _, prepare in sources if prepare), None)) is None:
         raise InputError(f"data.path: {sources[0][0]} is no dataset yet; make it, or give --vocab-size and --seq-len")
     if prepare.tokenizer and prepare.vocab_size == DEFAULT_VOCABULARY:

@@ -16,6 +16,7 @@ from data_pipeline.prepare import Preparation
 from data_pipeline.sentencepiece_model import train_tokenizer
 from data_pipeline.sources import find_units, stored_bytes
 from data_pipeline.storage import is_remote
+from data_pipeline.testbeds import Testbed, testbed_of
 from data_pipeline.tokenizer import load_tokenizer
 
 from ..config.recipe import Prepare, Recipe
@@ -23,7 +24,7 @@ from .progress import say
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingText:
     out: Path
     settings: Prepare
     home: Path | None = None  # a run's own data folder, which also holds the settings and any new tokenizer
@@ -72,23 +73,51 @@ class Pending:
         return settings.tokenizer or str(home / "tokenizer")
 
 
+@dataclass(frozen=True)
+class PendingTestbed:
+    out: Path
+    testbed: Testbed
+
+    def check(self) -> None:
+        next(self.testbed.examples(held_out=True))
+
+    def source_bytes(self) -> int:
+        return self.testbed.train_size * self.testbed.seq_len
+
+    def make(self, rank: int | None = None, ranks: int = 1) -> None:
+        """It cannot be shared out, so the ranks leave it to the merge."""
+        if rank is None:
+            say(f"Generating {self.testbed.train_size:,} problems, and {self.testbed.test_size:,} held out")
+            self.testbed.write(self.out)
+
+
+Pending = PendingText | PendingTestbed
+
+
 def pending_data(recipe: Recipe) -> list[Pending]:
     """Those that are not made yet."""
 
     def settled(settings: Prepare) -> Prepare:
         return settings.model_copy(update={"tokenizer": settings.tokenizer or recipe.model.init_from})
 
-    pending = []
+    pending: list[Pending] = []
     for name, source in recipe.data.mixture.items():
         if source.prepare and not is_remote(source.path):
             if (Path(source.path) / MANIFEST).exists():
                 _check_made_as_asked(name, source.path, settled(source.prepare))
             else:
-                pending.append(Pending(Path(source.path), settled(source.prepare)))
-    if (settings := _own_settings(recipe)) is not None:
-        home = Path(recipe.run_dir) / "data"
+                pending.append(PendingText(Path(source.path), settled(source.prepare)))
+    home = Path(recipe.run_dir) / "data"
+    if isinstance(settings := _own_settings(recipe), Testbed):
         if not (home / "rows" / MANIFEST).exists():
-            pending.append(Pending(home / "rows", settled(settings), home))
+            pending.append(PendingTestbed(home / "rows", settings))
+        elif (made := testbed_of(Dataset.open(str(home / "rows")))) is None or made.files() != settings.files():
+            raise InputError(
+                f"data.testbed: {home} was made with other settings; undo the change, or use a new run_dir"
+            )
+    elif settings is not None:
+        if not (home / "rows" / MANIFEST).exists():
+            pending.append(PendingText(home / "rows", settled(settings), home))
         elif Prepare(**json.loads((home / "prepare.json").read_bytes())) != settled(settings):
             raise InputError(
                 f"data.prepare: {home} was made with other settings; undo the change, or use a new run_dir"
@@ -97,7 +126,7 @@ def pending_data(recipe: Recipe) -> list[Pending]:
 
 
 def with_data_path(recipe: Recipe) -> Recipe:
-    """A recipe with `data.prepare` and no dataset has its own, inside the run directory."""
+    """A recipe with `data.prepare` or `data.testbed` and no dataset has its own, inside the run directory."""
     if _own_settings(recipe) is None:
         return recipe
     path = str(Path(recipe.run_dir) / "data" / "rows")
@@ -110,8 +139,8 @@ def with_prepared_data(recipe: Recipe) -> Recipe:
     return with_data_path(recipe)
 
 
-def _own_settings(recipe: Recipe) -> Prepare | None:
-    return None if recipe.data.path or recipe.data.mixture else recipe.data.prepare
+def _own_settings(recipe: Recipe) -> Prepare | Testbed | None:
+    return None if recipe.data.path or recipe.data.mixture else recipe.data.prepare or recipe.data.testbed
 
 
 def _check_made_as_asked(name: str, path: str, settings: Prepare) -> None:

@@ -1,5 +1,6 @@
 """What the user sees while a run goes on: a bar on a terminal, plain lines anywhere else."""
 
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -46,7 +47,8 @@ class Progress:
             say(f"{self.label} {step}/{self.last_step}  {tqdm.format_interval(left)} left  {speed}  {losses}")
             self.said_at = now
         if "val/loss" in metrics:
-            say(f"{self.label} {step}/{self.last_step}  validation  {_losses(metrics, 'val/')}")
+            tasks = (f"  {key} {value:.3g}" for key, value in metrics.items() if re.fullmatch(r"task/\w+", key))
+            say(f"{self.label} {step}/{self.last_step}  validation  {_losses(metrics, 'val/')}{''.join(tasks)}")
 
     def close(self) -> None:
         if self.bar is not None:

@@ -24,7 +24,7 @@ FREE_KEYS: dict[str, Any] = {
         ("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint", "evaluation", "wandb"), True
     ),
     "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
-    "data": {"path", "mixture", "prepare", "cache_dir", "cache_limit"},
+    "data": {"path", "mixture", "prepare", "testbed", "cache_dir", "cache_limit"},
     "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
 }
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from .run import Run
 from .schedule import learning_rate
 from .skipping import Skipping
 from .stage import MicroBatches, Stage
+from .tasks import Tasks
 
 Metrics = dict[str, float]
 
@@ -69,6 +71,7 @@ class Trainer:
         self.skipping = Skipping(recipe.train)
         if resume is not None:
             self.skipping = Skipping(recipe.train, resume.record.recent_norms, resume.record.skipped_in_a_row)
+        self.tasks = Tasks(run, mesh.device)
         self.saver = Saver(recipe, dist.get_rank(), dist.get_world_size())
 
     def step(self, step: int) -> Metrics:
@@ -97,7 +100,9 @@ class Trainer:
                 metrics[f"val/{key}"] = metrics.get(f"val/{key}", 0) + share * value
                 if len(self.run.mixture.sources) > 1:
                     metrics[f"val/source/{name}/{key}"] = value
-        return metrics
+        return metrics | self.tasks.metrics(
+            chain(self.engine.pieces(copies=False), self.frozen, self._untrained(False)), step
+        )
 
     def evaluate(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
         self.stage.begin_round(micro_batches, step, tally, 1, self._sum_replicas)

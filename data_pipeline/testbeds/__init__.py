@@ -1,0 +1,22 @@
+"""The papers' synthetic tasks, as ordinary datasets. docs/testbeds.md describes them."""
+
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from ..dataset import Dataset
+from .a5 import A5
+from .base import SETTINGS, Testbed
+from .countdown import Countdown
+from .manhattan import STREETS, Manhattan
+from .path_star import PathStar
+from .siblings import Siblings
+
+AnyTestbed = Annotated[PathStar | A5 | Countdown | Manhattan | Siblings, Field(discriminator="name")]
+
+
+def testbed_of(dataset: Dataset) -> Testbed | None:
+    if SETTINGS not in dataset.manifest.checksums:
+        return None
+    testbed: Testbed = TypeAdapter(AnyTestbed).validate_json(dataset.read(SETTINGS))
+    return testbed.with_streets(dataset.read(STREETS)) if isinstance(testbed, Manhattan) else testbed

@@ -1,0 +1,60 @@
+"""Manhattan (Vafa et al. 2024): an origin, a destination, and the compass turns of a random walk between them."""
+
+from functools import cached_property
+from pathlib import Path
+from random import Random
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field
+
+from .base import BOS, EOS, Example, Testbed
+from .streets import COMPASS, Streets, generated_city, parse_streets
+
+STREETS = "streets.csv"  # in the dataset
+
+
+class Manhattan(Testbed):
+    name: Literal["manhattan"]
+    streets: Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))] | None = None
+    city_size: Annotated[int, Field(ge=3, le=300)] = 68  # corners a side, of the city that is generated without a file
+    max_tokens: Annotated[int, Field(ge=5, le=4096)] = 100
+
+    @cached_property
+    def table(self) -> bytes:
+        return Path(self.streets).read_bytes() if self.streets else generated_city(self.city_size, self.seed)
+
+    @cached_property
+    def graph(self) -> Streets:
+        return parse_streets(self.table, self.streets or STREETS)
+
+    @cached_property
+    def corners(self) -> list[str]:
+        return list(self.graph)
+
+    def with_streets(self, table: bytes) -> Self:
+        """With a dataset's own copy, wherever the file has gone since."""
+        vars(self)["table"] = table
+        return self
+
+    def files(self) -> dict[str, bytes]:
+        return super().files() | {STREETS: self.table}
+
+    def words(self) -> list[str]:
+        return [*COMPASS, *self.corners]
+
+    @property
+    def seq_len(self) -> int:
+        return self.max_tokens
+
+    def draw(self, random: Random) -> Example | None:
+        corner = origin = random.choice(self.corners)
+        turns = []
+        for _ in range(random.randint(1, self.max_tokens - 4)):
+            if self.graph[corner]:
+                turns.append(random.choice(list(self.graph[corner])))
+                corner = self.graph[corner][turns[-1]]
+        return (
+            Example([BOS, origin, corner, *turns, EOS], 3, self.holds_out((origin, corner)))
+            if corner != origin
+            else None
+        )

@@ -1,0 +1,94 @@
+"""A model's `task/...` figures on a testbed's held-out problems. The trainer calls this at each validation."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_pipeline.atomic import write_file
+from data_pipeline.testbeds import Manhattan, Testbed
+from megatron_ext.checkpoint.waiting import EVAL
+from megatron_ext.config.loading import chosen_objectives
+from megatron_ext.model.llama import Llama
+from megatron_ext.objectives.base import Context, Drafter
+from megatron_ext.parallel.tensor import TensorGroup
+from megatron_ext.training.run import Run
+
+from ..generation.loading import Network
+from ..scores import STREET_MAP
+from . import puzzles, rides
+from .players import ModelPlayer, Player, RecurrentPlayer
+
+AT_A_TIME = 250  # problems
+CONVERGED = 0.9  # of samples coherent
+MEASURES: dict[str, Callable[..., puzzles.Figures]] = {
+    "path_star": puzzles.path_star,
+    "a5": puzzles.a5,
+    "countdown": puzzles.countdown,
+    "siblings": puzzles.siblings,
+    "manhattan": rides.manhattan,
+}
+
+
+def measure(player: Player, testbed: Any, **options: Any) -> dict[str, float]:
+    examples, figures = list(testbed.examples(held_out=True)), defaultdict(list)
+    each_part = partial(MEASURES[testbed.name], player, testbed, **options)
+    parts = (each_part(examples[start : start + AT_A_TIME], start) for start in range(0, len(examples), AT_A_TIME))
+    for name, value in chain.from_iterable(parts):
+        figures[name].append(value)
+    return {f"task/{name}": fmean(values) for name, values in figures.items()}
+
+
+@torch.inference_mode()
+def task_metrics(
+    run: Run,
+    testbed: Testbed,
+    weights: Mapping[str, Tensor],
+    step: int,
+    earlier: Mapping[str, float],
+    device: torch.device,
+) -> dict[str, float]:
+    """`earlier` are the figures of the validation before."""
+    network = _network(run, weights, device)
+    capacity = max(2 * testbed.seq_len, getattr(testbed, "test_length", 0))
+    metrics = measure(player := ModelPlayer(network, testbed, capacity), testbed)
+    if "task/transformer" in metrics and network.drafter:
+        metrics |= measure(RecurrentPlayer(network, testbed, 1), testbed, name="rnn")
+    if converged := earlier.get("task/steps_to_converge") or step * (metrics.get("task/coherent", 0) >= CONVERGED):
+        metrics["task/steps_to_converge"] = converged
+    if isinstance(testbed, Manhattan) and step == run.last_step:
+        from .street_map import implied_map
+
+        examples = list(testbed.examples(held_out=True))
+        parts = (
+            rides.sampled_rides(player, testbed, examples[at : at + AT_A_TIME], at)
+            for at in range(0, len(examples), AT_A_TIME)
+        )
+        (run.folder / EVAL).mkdir(exist_ok=True)
+        write_file(
+            run.folder / EVAL / STREET_MAP, implied_map(testbed.graph, list(chain(*parts))).model_dump_json().encode()
+        )
+    return metrics
+
+
+def _network(run: Run, weights: Mapping[str, Tensor], device: torch.device) -> Network:
+    def filled(module: Any, prefix: str) -> Any:
+        module.load_state_dict(
+            {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
+        )
+        return module.to(device).eval()
+
+    llama, recurrent = filled(Llama(run.model, TensorGroup()), "model."), None
+    for name, (kind, config) in chosen_objectives(run.recipe).items():
+        if (
+            issubclass(kind, Drafter)
+            and not kind.attends
+            and (made := kind(config, Context(run.model))).longest_draft is None
+        ):
+            recurrent = filled(made, f"objectives.{name}.")
+    return Network(llama, weights.get("lm_head.weight", llama.embed_tokens.weight).to(device), recurrent)

@@ -1,0 +1,80 @@
+"""Path-star, A5, Countdown and sibling discovery: each problem's figures."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+from random import Random
+
+from data_pipeline.testbeds.a5 import A5
+from data_pipeline.testbeds.base import BOS, EOS, Example
+from data_pipeline.testbeds.countdown import Countdown
+from data_pipeline.testbeds.path_star import PathStar
+from data_pipeline.testbeds.siblings import Siblings
+
+from .players import Player, play, sampler
+
+Figures = Iterator[tuple[str, float]]  # a metric is the mean of the figures under its name
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
+
+
+def path_in(prompt: list[str]) -> list[str]:
+    """Found by walking back from the goal."""
+    *edges, _, start, goal, _ = (word for word in prompt[1:] if word != "|")
+    before, path = dict(zip(edges[1::2], edges[::2], strict=True)), [goal]
+    while path[0] != start:
+        path.insert(0, before[path[0]])
+    return path
+
+
+def path_star(player: Player, testbed: PathStar, examples: list[Example], seed: int) -> Figures:
+    prompts = [each.words[: each.prompt] for each in examples]
+    for prompt, made in zip(prompts, play(player, testbed, prompts), strict=True):
+        path = path_in(prompt)
+        yield "exact", made[: len(path)] == path
+        for place, node in enumerate(path):
+            yield f"position/{place + 1}", made[place : place + 1] == [node]
+
+
+def a5(player: Player, testbed: A5, examples: list[Example], seed: int, name: str = "transformer") -> Figures:
+    """The held-out sequences go on at random. One counts at a length if it is right at every position up to there."""
+    random, length = Random(seed), max(testbed.length, testbed.test_length)
+    texts = [each.words + random.choices(testbed.words(), k=length - len(each.words)) for each in examples]
+    places, right = [list(range(5)) for _ in texts], [True] * len(texts)
+    for end in range(1, length + 1):
+        for row, guess in enumerate(player([text[:end] for text in texts]).argmax(-1).tolist()):
+            places[row] = [int(texts[row][end - 1][place]) for place in places[row]]
+            right[row] &= list(testbed.vocabulary[guess]) == list(map(str, places[row]))
+            yield f"{name}/{end}", right[row]
+            if end == testbed.test_length:
+                yield name, right[row]
+
+
+def first_fault(prompt: list[str], made: list[str]) -> int | None:
+    """The first equation that is wrong, or uses a number that is not there. The third must give the target."""
+    left = Counter(prompt[1:5])
+    for number in (1, 2, 3):
+        a, sign, b, equals, result, end = [*made[6 * number - 6 : 6 * number], *[""] * 6][:6]
+        formed = sign in OPERATIONS and result.isdecimal() and (equals, end) == ("=", EOS if number == 3 else "|")
+        if not (formed and Counter([a, b]) <= left and OPERATIONS[sign](int(a), int(b)) == int(result)):  # type: ignore[operator]
+            return number
+        left = left - Counter([a, b]) + Counter([result])
+    return None if list(left) == [prompt[5]] else 3
+
+
+def countdown(player: Player, testbed: Countdown, examples: list[Example], seed: int) -> Figures:
+    prompts = [each.words[: each.prompt] for each in examples]
+    for fault in map(first_fault, prompts, play(player, testbed, prompts)):
+        yield "solved", fault is None
+        yield from ((f"first_fault/{number}", fault == number) for number in (1, 2, 3))
+
+
+def siblings(player: Player, testbed: Siblings, examples: list[Example], seed: int) -> Figures:
+    for made in play(player, testbed, [[BOS]] * len(examples), sampler(seed)):
+        families = [[*made[4 * part : 4 * part + 4], *[""] * 4][:4] for part in range(testbed.components)]
+        sound = [
+            len(set(children) & set(graph.get(parent, ()))) == 3
+            for (*children, parent), graph in zip(families, testbed.graphs, strict=True)
+        ]
+        yield "coherent", all(sound)
+        yield "coherent_families", sum(sound) / len(sound)
