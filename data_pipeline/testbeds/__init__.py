@@ -12,6 +12,8 @@ from .manhattan import STREETS, Manhattan
 from .path_star import PathStar
 from .siblings import Siblings
 
+__all__ = ["A5", "AnyTestbed", "Countdown", "Manhattan", "PathStar", "Siblings", "Testbed", "testbed_of"]
+
 AnyTestbed = Annotated[PathStar | A5 | Countdown | Manhattan | Siblings, Field(discriminator="name")]
 
 

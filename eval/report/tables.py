@@ -1,6 +1,7 @@
 """The report's tables."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -34,8 +35,8 @@ Cell = Figure | str
 class Table:
     title: str
     note: str
-    header: list[str]
-    rows: list[list[Cell]]
+    header: Sequence[Cell]
+    rows: Sequence[Sequence[Cell]]
 
 
 def column_of(score: Score) -> str:

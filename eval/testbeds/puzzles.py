@@ -56,7 +56,7 @@ def first_fault(prompt: list[str], made: list[str]) -> int | None:
     for number in (1, 2, 3):
         a, sign, b, equals, result, end = [*made[6 * number - 6 : 6 * number], *[""] * 6][:6]
         formed = sign in OPERATIONS and result.isdecimal() and (equals, end) == ("=", EOS if number == 3 else "|")
-        if not (formed and Counter([a, b]) <= left and OPERATIONS[sign](int(a), int(b)) == int(result)):  # type: ignore[operator]
+        if not (formed and Counter([a, b]) <= left and OPERATIONS[sign](int(a), int(b)) == int(result)):
             return number
         left = left - Counter([a, b]) + Counter([result])
     return None if list(left) == [prompt[5]] else 3
