@@ -3,11 +3,12 @@
 import multiprocessing
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lm_eval.api.model import LM
@@ -15,6 +16,7 @@ from lm_eval.api.registry import get_model
 
 from data_pipeline.errors import InputError
 from data_pipeline.processes import become_child_of
+from megatron_ext.checkpoint.export import ABOUT
 from megatron_ext.config.recipe import Evaluation
 
 
@@ -40,9 +42,9 @@ def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
     if settings.backend == "vllm":
         if settings.device and settings.device != "cuda":
             raise InputError("--device: vllm takes every visible GPU; set CUDA_VISIBLE_DEVICES instead")
-        yield get_model("vllm")(**arguments, data_parallel_size=len(devices), seed=settings.seed)
+        yield _load("vllm", arguments | {"data_parallel_size": len(devices)})
     elif len(devices) == 1:
-        yield get_model("hf")(**arguments, device=devices[0])
+        yield _load("hf", arguments | {"device": devices[0]})
     else:
         spread = Spread([arguments | {"device": device} for device in devices])
         try:
@@ -50,6 +52,28 @@ def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
         finally:
             for worker in spread.workers:
                 worker.kill()
+
+
+def _load(backend: str, arguments: dict[str, Any]) -> Any:
+    class Model(get_model(backend)):  # type: ignore[misc]
+        def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+            """The harness adds a BOS itself. A second would be a target, as it never was for us."""
+            ours = (Path(arguments["pretrained"]) / ABOUT).exists()
+            with patch.object(self, "add_bos_token", False) if ours else nullcontext():
+                return super().loglikelihood_rolling(requests, disable_tqdm)
+
+        def sample(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
+            """Decoded by itself, a continuation can lose its first space, and so its indentation."""
+            anchor, decode = self.tokenizer.encode("a", add_special_tokens=False), self.tokenizer.decode
+
+            def in_context(tokens: int | list[int], skip_special_tokens: bool = True) -> str:
+                tokens = tokens if isinstance(tokens, list) else [tokens]
+                return decode(anchor + tokens, skip_special_tokens=skip_special_tokens)[len(decode(anchor)) :]
+
+            with patch.object(self, "tok_decode", in_context, create=True):
+                return self.generate_until(requests, disable_tqdm)
+
+    return Model(**arguments)
 
 
 class Spread(LM):  # type: ignore[misc]
@@ -76,8 +100,11 @@ class Spread(LM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
         return self._deal("loglikelihood_rolling", requests)
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
-        return self._deal("generate_until", requests, disable_tqdm)
+    def generate_until(self, requests: list[Any]) -> list[Any]:
+        return self._deal("generate_until", requests)
+
+    def sample(self, requests: list[Any]) -> list[Any]:
+        return self._deal("sample", requests, quiet=True)
 
     def _deal(self, method: str, requests: list[Any], quiet: bool = False) -> list[Any]:
         results, count = [None] * len(requests), len(self.pipes)
@@ -96,7 +123,7 @@ class Spread(LM):  # type: ignore[misc]
 
 def _serve(pipe: Connection, arguments: dict[str, Any], parent: int) -> None:
     become_child_of(parent)
-    lm = get_model("hf")(**arguments)
+    lm = _load("hf", arguments)
     pipe.send(lm.max_length)
     while True:
         method, requests, seed, quiet = pipe.recv()

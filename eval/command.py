@@ -34,6 +34,7 @@ from .scores import Score
 from .tasks import Benchmark, load_benchmarks, sampled_names
 
 VLLM_TURN = 1024  # samples; it batches them itself
+AUTO_TURN = 64
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -100,7 +101,8 @@ def evaluate_model(
                 else:
                     if benchmark.problems:
                         file = home / _name(benchmark, model, shared) / GENERATIONS
-                        turn = VLLM_TURN if settings.backend == "vllm" else settings.batch_size * len(devices)
+                        batch = settings.batch_size if isinstance(settings.batch_size, int) else AUTO_TURN
+                        turn = VLLM_TURN if settings.backend == "vllm" else batch * len(devices)
                         sample(lm(), benchmark, settings, temperature, file, turn)
                         score = judge(benchmark, settings, temperature, file)
                     else:
@@ -119,7 +121,7 @@ def _choices(
     shared = {"harness": version("lm_eval"), "backend": settings.backend, "precision": precision}
     choices: dict[str, Any] = {"num_fewshot": settings.num_fewshot, **shared}
     if not benchmark.problems:
-        return choices, choices | {"limit": settings.limit}
+        return choices, choices | {"limit": settings.limit, "max_new_tokens": settings.max_new_tokens}
     choices |= {"temperature": temperature, "max_new_tokens": settings.max_new_tokens, "seed": settings.seed}
     seconds = {"code_seconds": settings.code_seconds} if benchmark.problems.program else {}
     return choices, choices | {"limit": settings.limit, "samples": settings.samples_at(temperature), **seconds}
@@ -135,7 +137,10 @@ def _plain(name: str) -> str:
 
 
 def _evaluate_waiting(run: Path, given: dict[str, Any]) -> None:
-    """With the settings of the run's recipe, and any that were given on top."""
+    if others := set(given) - {"device", "batch_size"}:
+        raise InputError(
+            f"--waiting takes its settings from the run's recipe; leave out --{min(others).replace('_', '-')}"
+        )
     if run.is_file():  # the recipe that a submission pinned
         run = Path((recipe := read_resolved(run)).run_dir)
     elif (run / "recipe.yaml").exists():
@@ -149,6 +154,7 @@ def _evaluate_waiting(run: Path, given: dict[str, Any]) -> None:
     while benchmarks and (checkpoints := waiting(run, recipe.evaluation)):
         _show(list(evaluate_model(Model.named(str(checkpoints[0].folder)), benchmarks, settings, None)))
         mark_evaluated(checkpoints[0], recipe.evaluation)
+    print(f"No checkpoint of {run} waits any more.")
     if recipe.wandb.project:
         with suppress(InputError), claim(run):  # while the run trains, it sends the scores itself
             catch_up(recipe)

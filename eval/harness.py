@@ -9,6 +9,7 @@ from lm_eval import simple_evaluate
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 
+from data_pipeline.errors import InputError
 from megatron_ext.config.recipe import Evaluation
 
 from .scores import Items, Score
@@ -19,12 +20,13 @@ HEADLINES = ("acc_norm", "acc", "exact_match", "word_perplexity")  # the first t
 
 def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation, folder: Path) -> Score:
     tracker = EvaluationTracker(output_path=str(folder / "results.json"))
-    results = simple_evaluate(
+    results = _simple_evaluate(
         lm,
         {"pretrained": model},
         [benchmark.task],
         limit=settings.limit,
         batch_size=settings.batch_size,
+        gen_kwargs={"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else None,
         bootstrap_iters=1000,
         task_manager=TaskManager(include_defaults=False),
         evaluation_tracker=tracker,
@@ -53,6 +55,15 @@ def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation,
         headline=headline,
         items=items,
     )
+
+
+def _simple_evaluate(*arguments: Any, **options: Any) -> Any:
+    try:
+        return simple_evaluate(*arguments, **options)
+    except AssertionError as error:
+        if "max tokens to generate" not in str(error):
+            raise
+        raise InputError(f"--max-new-tokens: {error} Set it lower.") from None
 
 
 def _items(samples: list[dict[str, Any]], headline: str, value: float | None) -> Items | None:

@@ -1,6 +1,7 @@
 """pass@k: n samples for each problem, kept as they come, then judged."""
 
 import json
+import math
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,11 @@ def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: flo
     if temperature and settings.backend == "hf":
         options |= {"top_k": 0, "top_p": 1.0}  # transformers would keep only the likeliest 50
 
+    def seeded(problem: int, number: int) -> dict[str, Any]:
+        """torch's seed does not reach vLLM, whose replicas would all draw the same."""
+        seed = seed_for(settings.seed, benchmark.name, problem, number) % 2**31
+        return options | ({"seed": seed} if settings.backend == "vllm" else {})
+
     task.set_fewshot_seed(1234)  # the harness's own
     docs = _docs(benchmark, settings)
     prompts = [task.fewshot_context(doc, task.config.num_fewshot) for doc in docs]
@@ -51,8 +57,10 @@ def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: flo
         for start in range(0, len(missing), turn):
             part = missing[start : start + turn]
             torch.manual_seed(seed_for(settings.seed, benchmark.name, *part[0]))
-            requests = [Instance("generate_until", docs[each], (prompts[each], dict(options)), 0) for each, _ in part]
-            for (problem, _), text in zip(part, lm.generate_until(requests, disable_tqdm=True), strict=True):
+            requests = [
+                Instance("generate_until", docs[each[0]], (prompts[each[0]], seeded(*each)), 0) for each in part
+            ]
+            for (problem, _), text in zip(part, lm.sample(requests), strict=True):
                 out.write(json.dumps({"problem": problem, "text": text}).encode() + b"\n")
             out.flush()
             bar.update(len(part))
@@ -106,4 +114,5 @@ def judge(benchmark: Benchmark, settings: Evaluation, temperature: float, file: 
 
 
 def _docs(benchmark: Benchmark, settings: Evaluation) -> list[Doc]:
-    return list(benchmark.task.eval_docs)[: settings.limit]
+    docs, limit = list(benchmark.task.eval_docs), settings.limit
+    return docs[: math.ceil(limit * len(docs) if limit < 1 else limit)] if limit else docs

@@ -73,6 +73,7 @@ class DecodingRow(BaseModel):
 
 class Decoding(Stored):
     model: str
+    step: int | None
     drafter: str | None
     hardware: str
     rows: list[DecodingRow]

@@ -1,19 +1,21 @@
 """Task names -> lm-evaluation-harness tasks, with their data at hand."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, is_dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from data_pipeline.errors import InputError
-from data_pipeline.manifest import checksum
+from data_pipeline.manifest import checksum, file_checksum
 from megatron_ext.config.recipe import Evaluation
 from megatron_ext.config.section import suggest
 
@@ -41,13 +43,24 @@ class Benchmark:
     @cached_property
     def fingerprint(self) -> str:
         """Of its definition and its documents, wherever they lie."""
-        contents = []
+        contents: list[Any] = [getattr(self.task, "aggregate_metric_list", None)]
         for task in self.task.get_all_tasks() if hasattr(self.task, "get_all_tasks") else [self.task]:
-            places = ("dataset_path", "dataset_kwargs", "custom_dataset", "metadata", "fewshot_config")
-            definition = {key: value for key, value in task.dump_config().items() if key not in places}
+            places = ("dataset_path", "dataset_kwargs", "custom_dataset", "metadata")
+            definition = {key: value for key, value in vars(task.config).items() if key not in places}
             examples = task.fewshot_docs() if task.config.num_fewshot else []
             contents.append([definition, list(task.eval_docs), list(examples)])
-        return checksum(json.dumps(contents, default=lambda each: getattr(each, "__name__", repr(each))).encode())
+        return checksum(json.dumps(contents, default=_by_content).encode())
+
+
+def _by_content(value: Any) -> Any:
+    """A function by its name and, where it has one, its source file; never by its address."""
+    if is_dataclass(value):
+        return vars(value)
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if code := getattr(value, "__code__", None):
+        return code.co_name, file_checksum(file) if (file := Path(code.co_filename)).is_file() else None
+    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 def sampled_names(settings: Evaluation) -> dict[str, bool]:
@@ -60,7 +73,7 @@ def sampled_names(settings: Evaluation) -> dict[str, bool]:
 def load_benchmarks(settings: Evaluation) -> list[Benchmark]:
     names, benchmarks = sampled_names(settings), []
     if unused := {key.partition(":")[0] for key in settings.data} - set(names):
-        raise InputError(f"--data: {min(unused)} is not among the tasks; {suggest(min(unused), list(names))}")
+        raise InputError(f"--data: {min(unused)} is not among --tasks; name it there by itself, not by its group")
     manager = _manager(settings, [name for name, sampled in names.items() if not sampled])
     for name, sampled in names.items():
         if sampled:
@@ -99,6 +112,8 @@ def _harness_benchmarks(name: str, manager: TaskManager, settings: Evaluation) -
     if local and name not in manager.all_subtasks:
         raise InputError(f"--data: {name} is a group; name its tasks")
     with _loading(name, settings):
+        if local:  # the index holds the task's functions only by name
+            config = load_yaml(manager.task_index[name].yaml_path)
         loaded = manager.load([config | local | {"task": name} if local else name])
     for task in loaded["tasks"].values():
         if task.config.unsafe_code:

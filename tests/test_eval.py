@@ -108,6 +108,8 @@ def test_the_harness_sees_the_ids_of_training_and_two_devices_give_one_devices_s
         language_model(run / "hf", Evaluation(device="cpu,cpu")) as two,
     ):
         assert one.tok_encode(texts[0]) == [tokenizer.bos, *tokenizer.encode(texts)[0]]
+        (rolling,) = one.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, (texts[1],), 0)])
+        assert rolling == pytest.approx(one.loglikelihood([Instance("loglikelihood", {}, ("", texts[1]), 0)])[0][0])
         ours, theirs = ([each for each, _ in lm.loglikelihood(requests)] for lm in (two, one))
     assert ours == pytest.approx(theirs, rel=1e-5) and len(set(ours)) == 3
 
@@ -165,6 +167,44 @@ def test_sampling_keeps_what_it_has_and_sweeps_temperatures(tmp_path, run, monke
     assert [sampled.metrics[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([1 / 12, 1 / 6, 1 / 3])
 
 
+def test_a_sample_keeps_its_first_space_with_a_tokenizer_that_strips_one(run, monkeypatch):
+    import torch
+    from lm_eval.api.instance import Instance
+    from tokenizers import decoders
+
+    from megatron_ext.eval.backends import language_model
+
+    with language_model(run / "hf", Evaluation()) as lm:
+        backend, indented = lm.tokenizer.backend_tokenizer, lm.tok_encode("    return", add_special_tokens=False)
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+        monkeypatch.setattr(
+            lm, "_model_generate", lambda context, **_: torch.cat([context, torch.tensor([indented])], 1)
+        )
+        requests = [Instance("generate_until", {}, ("a", {"until": ["#"], "max_gen_toks": 20}), 0)]
+        assert (lm.generate_until(requests), lm.sample(requests)) == (["   return"], ["    return"])
+
+
+def test_every_task_of_the_nextlat_suite_runs_from_a_local_file(tmp_path, run):
+    arc = {"question": "a", "choices": {"text": ["b", "c"], "label": ["A", "B"]}, "answerKey": "A"}
+    rows = {
+        "hellaswag": {"activity_label": "a", "ctx_a": "b", "ctx_b": "c", "endings": ["d", "e"], "label": "1"},
+        "piqa": {"goal": "a", "sol1": "b", "sol2": "c", "label": 0},
+        "winogrande": {"sentence": "a _ b", "option1": "c", "option2": "d", "answer": "1"},
+        "arc_easy": arc,
+        "arc_challenge": arc,
+        "sciq": dict.fromkeys(
+            ("support", "question", "distractor1", "distractor2", "distractor3", "correct_answer"), "a"
+        ),
+        "social_iqa": dict.fromkeys(("context", "question", "answerA", "answerB", "answerC"), "a") | {"label": "1"},
+        "lambada_openai": {"text": "the model reads"},
+        "wikitext": {"page": "a row @-@ a state"},
+    }
+    data = [f"--data={name}={save(tmp_path / f'{name}.jsonl', [row] * 2)}" for name, row in rows.items()]
+    command("eval", run, "--tasks", "nextlat", *data)
+    assert {score.task for score in scores_in(run / "eval") if score.items} == set(rows)
+    assert "a row-a state" in next(run.rglob("samples_wikitext*")).read_text()
+
+
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.data())
 def test_pass_at_k_equals_enumeration(samples, data):
     k = data.draw(st.integers(1, len(samples)))
@@ -195,6 +235,7 @@ def test_what_cannot_be_evaluated_is_refused_in_one_line(tmp_path, run, teacher_
         ([run, "--tasks", "absent"], "the data of absent is missing.*--fetch"),
         ([run, "--tasks", "unsafe"], "would run code with no sandbox"),
         ([run, "--tasks", "choice", "--data", f"choice={wrong}"], "does not have the columns of choice"),
+        ([run, "--waiting", "--limit", 1], "leave out --include-path"),
         ([run, "--tasks", "choice", "--backend", "vllm"], "pip install vllm"),
     ]:
         with pytest.raises(InputError, match=message) as refusal:

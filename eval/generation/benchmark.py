@@ -65,7 +65,10 @@ def bench_decoding(arguments: Namespace) -> None:
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     order = sorted(sums, key=lambda key: (key[0], key[1] != ALL, key[1]))
     rows = [_row(key, sums[key], sums[key[0], key[1], PLAIN]) for key in order]
-    result = Decoding(model=arguments.model, drafter=drafter.name if drafter else None, hardware=hardware, rows=rows)
+    step = decoder.model.checkpoint.record.step if decoder.model.checkpoint else None
+    result = Decoding(
+        model=arguments.model, step=step, drafter=drafter.name if drafter else None, hardware=hardware, rows=rows
+    )
     folder.mkdir(parents=True, exist_ok=True)
     write_file(folder / DECODING, result.model_dump_json().encode())
     table = [

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 
 from data_pipeline.errors import InputError
+from megatron_ext.model.initialize import seed_for
 from megatron_ext.training.progress import warn
 
 from ..records import read_prompts
@@ -27,7 +28,7 @@ def generate(arguments: Namespace) -> None:
         print(file=sys.stdout if sys.stdout.isatty() else sys.stderr)  # a pipe gets the continuation alone
         return
     for batch, start in enumerate(range(0, len(prompts), arguments.batch_size)):
-        seeded = options | {"seed": arguments.seed + batch}  # or equal prompts in two batches would get equal samples
+        seeded = options | {"seed": seed_for(arguments.seed, batch) % 2**63}  # so that no two batches share their draws
         for completion in decoder.generate(prompts[start : start + arguments.batch_size], **seeded):
             print(json.dumps({"text": completion.text, "ended_by": completion.ended_by}), flush=True)
 

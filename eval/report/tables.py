@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
+
+from scipy import stats
 
 from ..scores import Decoding, Score
 from .groups import Group, baseline_of, differing
@@ -73,13 +75,8 @@ def spread(values: list[float], of: int, form: str = ".3f") -> Cell:
 
 def results(groups: list[Group]) -> list[Table]:
     titles = column_titles(groups)
-    finals = [
-        "val/loss/ntp",
-        *sorted(
-            {key for group in groups for key in group.first.metrics if key.startswith("task/") and key.count("/") == 1}
-        ),
-    ]
-    finals = [key for key in finals if any(key in group.first.metrics for group in groups)]
+    keys = {key for group in groups for record in group.records for key in record.metrics}
+    finals = [*{"val/loss/ntp"} & keys, *sorted(key for key in keys if key.startswith("task/") and key.count("/") == 1)]
     rows: list[list[Cell]] = []
     differences: list[list[Cell]] = []
     for group in groups:
@@ -88,7 +85,7 @@ def results(groups: list[Group]) -> list[Table]:
         cells += [spread(_values(_scores(group, column)), count) for column in titles]
         rows.append([group.label, Figure(count, str(count)), *cells])
         if baseline := baseline_of(group, groups):
-            cells = [_gap(_finals(group, key), _finals(baseline, key)) for key in finals]
+            cells = [_final_gap(group, baseline, key) for key in finals]
             differences.append(
                 [group.label, *cells, *(_difference(_scores(group, each), _scores(baseline, each)) for each in titles)]
             )
@@ -96,7 +93,7 @@ def results(groups: list[Group]) -> list[Table]:
     note = "Mean and standard error over seeds. Validation loss is that of the next token, in nats."
     method = (
         "For benchmarks, a 95% paired bootstrap interval over documents and seeds, marked as noise if it holds 0. "
-        "With a single seed it leaves out how much runs vary. Elsewhere, the standard error over seeds."
+        "With a single seed it leaves out how much runs vary. Elsewhere, the standard error over seeds, and a t-test."
     )
     tables = [Table("Results", note, ["objective", "seeds", *header], rows)]
     return tables * bool(rows) + [Table("Difference from NTP", method, ["objective", *header], differences)] * bool(
@@ -156,6 +153,18 @@ def _gap(ours: list[float], theirs: list[float]) -> Cell:
     return Figure(gap, f"{gap:+.3f}" + ("" if error is None else f" ± {error:.3f}"), error)
 
 
+def _final_gap(group: Group, baseline: Group, key: str) -> Cell:
+    """None if a run lacks the figure, as one that never converged does: the others would flatter its group."""
+    sides = [_finals(each, key) for each in (group, baseline)]
+    if list(map(len, sides)) != [len(group.records), len(baseline.records)]:
+        return ""
+    if isinstance(gap := _gap(*sides), str) or gap.error is None:
+        return gap
+    reach = float(stats.t.ppf(0.975, min(map(len, sides)) - 1)) * gap.error
+    noise = " noise" * (abs(gap.value) <= reach)
+    return replace(gap, text=gap.text + noise, interval=(gap.value - reach, gap.value + reach))
+
+
 def _difference(ours: list[Score], theirs: list[Score]) -> Cell:
     gap = _gap(_values(ours), _values(theirs))
     if isinstance(gap, str) or not all(score.items for score in (*ours, *theirs)):
@@ -191,6 +200,11 @@ def decoding(results: list[Decoding]) -> list[Table]:
             rows.append([row.decoder, f"{row.temperature:g}", rate, *(Figure(each, f"{each:.2f}") for each in figures)])
         note = f"One prompt at a time, on {result.hardware}. Speed-up is over our own cached decoder."
         tables.append(
-            Table(f"Decoding: {result.model}", note, [*header, *(f"speed-up, {kind}" for kind in kinds)], rows)
+            Table(
+                f"Decoding: {result.model}" + (f", at step {result.step:,}" if result.step else ""),
+                note,
+                [*header, *(f"speed-up, {kind}" for kind in kinds)],
+                rows,
+            )
         )
     return tables

@@ -150,8 +150,8 @@ class Evaluation(Section):
     data: dict[str, Location] = {}
     include_path: Location | None = None
     num_fewshot: Count | None = None
-    limit: Size | None = None
-    batch_size: Size = 8
+    limit: Annotated[Positive, AfterValidator(lambda limit: limit if limit < 1 else int(limit))] | None = None
+    batch_size: Size | Literal["auto"] = 8
     device: str | None = None
     backend: Literal["hf", "vllm"] = "hf"
     samples: Annotated[Size, Field(le=10_000)] | None = None

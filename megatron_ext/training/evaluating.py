@@ -72,7 +72,9 @@ class Evaluator:
         local = [*self._command(), "--device", self.recipe.evaluation.device or "cpu"]
         (self.folder / EVAL).mkdir(exist_ok=True)
         with (self.folder / EVAL / "log.txt").open("a") as log:
-            command = ["sbatch", str(self.script)] if self.script else local
+            # One at a time, so that none waits for another's checkpoint while it holds GPUs.
+            queued = ["sbatch", f"--job-name={self.folder.name}-beside", "--dependency=singleton", str(self.script)]
+            command = queued if self.script else local
             done = subprocess.run(
                 command, stdout=log, stderr=log, env=self.environment, preexec_fn=partial(die_with, os.getpid())
             )
