@@ -9,6 +9,7 @@ tests this script.
 import argparse
 import json
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,7 @@ def compare(what, ours, exact, dtype, tolerance=None):
     errors = [float((a.cpu().double() - b.cpu()).norm() / b.norm()) for a, b in zip(ours, exact, strict=True)]
     print(f"  {what}, {str(dtype).removeprefix('torch.')}: off by {max(errors):.1e}", flush=True)
     assert all(error < (tolerance or TOLERANCE[dtype]) for error in errors)
+    assert statistics.median(errors) < TOLERANCE[dtype] / 2
 
 
 def kernels(device):
@@ -141,6 +143,7 @@ def stage(device):
             gradients(replace(reference, device=device, dtype=dtype, speed=speed), 2),
             exact,
             dtype,
+            2 * TOLERANCE[dtype],  # JTP's slots start nearly equal, so its attention's gradients are small differences
         )
 
 

@@ -154,7 +154,7 @@ def test_streets_are_read_as_people_save_them_and_an_impossible_one_is_mapped(re
     clean = parse_streets(b"source,direction,target\na,N,b\nb,S,a\n", "clean")
     assert parse_streets("\ufeffTarget, Source,direction,name\r\nb,a,n,x\r\n\r\na, b,S,y".encode(), "saved") == clean
     for content, message in [
-        (b"a,N,b", "needs the header"),
+        (b"a,N,b", "first line must be"),
         (b"source,direction,target\na,N,b\na,N,c", "line 3: another"),
     ]:
         with pytest.raises(InputError, match=message):

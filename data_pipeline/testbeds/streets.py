@@ -30,7 +30,9 @@ def parse_streets(content: bytes, where: str) -> Streets:
         raise InputError(f"{where} cannot be read as UTF-8 CSV: {error}") from None
     header = [name.lower() for name in lines[0][1]] if lines else []
     if not set(COLUMNS) <= set(header) or len(lines) < 2:
-        raise InputError(f"{where}: it needs the header source,direction,target, and a street on each line under it")
+        raise InputError(
+            f"{where}: its first line must be source,direction,target, with commas, and each other a street"
+        )
     streets: Streets = defaultdict(dict)
     for number, cells in lines[1:]:
         source, direction, target = (dict(zip(header, cells, strict=False)).get(column, "") for column in COLUMNS)

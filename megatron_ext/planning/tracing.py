@@ -59,6 +59,8 @@ class _Counter(TorchDispatchMode):
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is torch.ops.aten.addmm.dtype_out:  # torch 2.11 cannot do this one on the meta device
+            return keywords["out"]
         result = function(*arguments, **(keywords or {}))
         known = {id(each.untyped_storage()) for each in tree_leaves((arguments, keywords)) if isinstance(each, Tensor)}
         for tensor in tree_leaves(result):
