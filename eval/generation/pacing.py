@@ -6,7 +6,7 @@ from statistics import fmean
 
 LEVELS = 8  # of the drafter's confidence
 MEMORY = 0.98  # how much of its counts the estimate keeps from one cycle to the next
-FIRST_PROBE, LAST_PROBE = 16, 128  # cycles between tries, while drafts do not pay
+FIRST_PROBE, LAST_PROBE = 12, 128  # cycles between tries, while drafts do not pay
 
 
 class Pace:
@@ -44,8 +44,8 @@ class AdaptivePace(Pace):
         super().__init__(len(costs) - 1)
         self.costs = costs
         # [accepted, tried] for the first token and for deeper ones; and by confidence, how far it beats that mean.
-        self.by_depth = [[1.2, 2.0], [1.0, 2.0]]
-        self.by_confidence = [[0.0, 3.0] for _ in range(LEVELS)]
+        self.by_depth = [[1.4, 2.0], [3.5, 5.0]]
+        self.by_confidence = [[0.0, 10.0] for _ in range(LEVELS)]
         self.idle, self.patience = 0, FIRST_PROBE
         self.levels: list[list[int]] = []  # in this cycle, by depth and row
         self.alive: list[float] = []  # each row's chance that all its drafts so far will stand

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CACHED_ELEMENTS = 1 << 18  # for each thread
+CACHED_ELEMENTS = 1 << 19  # for each thread
 LOG2_E = math.log2(math.e)  # on a CPU, exp2 takes half the time of exp
 SAFE = 80  # exp is finite up to here
 
