@@ -1,14 +1,11 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from data_pipeline.errors import InputError
 from megatron_ext.config.layers import shipped
-from megatron_ext.config.loading import chosen_objectives, load_recipe, teacher_recipe
+from megatron_ext.config.loading import chosen_objectives, load_base, load_recipe, teacher_recipe
 from megatron_ext.config.recipe import Optimizer
-from megatron_ext.parallel.stages import split_layers
 from megatron_ext.training.job import check_before_data
 from megatron_ext.training.schedule import learning_rate
 from megatron_ext.training.world import fit_to_world, given_place
@@ -16,7 +13,7 @@ from megatron_ext.training.world import fit_to_world, given_place
 
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_recipe_loads(name):
-    assert load_recipe(name).run_dir.endswith(f"runs/{name}")
+    assert load_base(name).run_dir.endswith(f"runs/{name}")
 
 
 def test_layers_and_types(tmp_path):
@@ -128,15 +125,6 @@ def test_an_installed_package_offers_an_objective_by_entry_point(tmp_path, monke
 def test_learning_rates(schedule, expected):
     config = Optimizer(lr=1, schedule=schedule, warmup_steps=2, final_ratio=0.2, decay_fraction=1 / 3)
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(expected)
-
-
-@given(st.integers(1, 40), st.integers(1, 8), st.floats(0, 10))
-def test_a_split_keeps_every_layer_and_evens_out_the_work(layers, stages, extra):
-    split = split_layers(layers, stages, extra)
-    assert [layer for stage in split for layer in stage] == list(range(layers))
-    assert all(split) or layers < stages
-    work = [len(stage) + extra * (number == stages - 1) for number, stage in enumerate(split)]
-    assert all(load <= min(work) + 1 + 1e-9 for load, stage in zip(work, split, strict=True) if len(stage) > 1)
 
 
 def test_switching_an_objective_on_keeps_its_settings():

@@ -76,7 +76,7 @@ def test_shards_arrive_ahead_of_need(tmp_path, bucket):
     loader = Loader(mixture, order, range(1), last_step=10)
     loader.train(1)
     assert len(needed) > 3
-    wait_until(lambda: {int(file.name.split(".")[1]) for file in tmp_path.glob("*/*/*.mds")} == needed, 30)
+    wait_until(lambda: {int(file.name.split(".")[1]) for file in tmp_path.glob("cached-*/*/*.mds")} == needed, 30)
     loader.close()
 
 

@@ -96,7 +96,9 @@ def test_a_study_is_queued_behind_its_teacher_and_only_once(tmp_path, slurm, tex
     queue = dict(line.split() for line in slurm("squeue", "--noheader", "--format=%i %E").splitlines())
     try:
         (teacher,) = (file.read_text().strip() for file in study.folder.glob("teachers/*/slurm/1/jobs"))
-        assert len(queue) == 6 and sum(f"afterok:{teacher}(" in waits for waits in queue.values()) == 2
+        assert (
+            len(queue) == 6 and sum(f"afterok:{teacher}(" in waits for waits in queue.values()) == 3
+        )  # and the report
         assert "nothing was queued" in command(*submit)
     finally:
         slurm("scancel", *queue)
@@ -158,3 +160,15 @@ def test_a_lengthened_run_is_not_finished_until_its_export_is_new_and_its_evalua
 def test_slurms_ways_to_write_a_time():
     times = ("90", "90:30", "1:30:00", "1-2", "1-2:03", "1-2:03:30")
     assert [minutes_in(time) for time in times] == [90, 90.5, 90, 1560, 1563, 1563.5]
+
+
+def test_a_chosen_checkpoint_gets_a_job_and_the_chain_ends_with_scores_and_a_report(tmp_path, slurm, text_data):
+    (tmp_path / "sums.jsonl").write_text('{"problem": "1 + 1", "solution": "2"}')
+    evaluation = f"tasks=math data.math={tmp_path}/sums.jsonl samples=2 every=100"
+    settings = " ".join(f"evaluation.{each}" for each in evaluation.split())
+    job = Job(tmp_path / "run", text_data, f"{settings} train.steps=199 checkpoint.every=100 checkpoint.keep=1")
+    command("submit", *job.arguments, "--site", site_file(tmp_path))
+    wait_until(slurm.idle, 400)
+    scored = sorted(file.parent.parent.name[-3:] for file in job.folder.glob("eval/*/*/score.json"))
+    assert scored == ["100", "199"] and "math pass@2" in (job.folder / "report.html").read_text(), logs(job.folder)
+    assert "Submitted batch job" in (job.folder / "eval/log.txt").read_text()

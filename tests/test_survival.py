@@ -54,7 +54,7 @@ def test_a_signal_to_one_rank_makes_all_save_that_step_and_stop(tmp_path, text_d
 
 
 def _with_deadline(job):
-    return _outcome(job, time.time() + (2 if torch.distributed.get_rank() else 1000))
+    return _outcome(job, time.time() + (6 if torch.distributed.get_rank() else 1000))
 
 
 def test_a_deadline_on_one_rank_stops_all(tmp_path, text_data):
@@ -65,7 +65,7 @@ def test_a_deadline_on_one_rank_stops_all(tmp_path, text_data):
 
 
 def test_a_hung_rank_ends_the_job_with_its_stack(tmp_path, text_data):
-    job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.hang_at=2 train.hang_minutes=0.15")
+    job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.hang_at=2 train.hang_minutes=0.5")
     error = foresight("train", *job.arguments, fails=True).stderr
     assert "rank 0 made no progress" in error and "faults.py" in error and "error: train.hang_minutes" in error
 

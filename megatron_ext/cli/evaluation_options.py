@@ -32,7 +32,7 @@ def add_evaluation_commands(commands: Any) -> None:
 def _add_eval(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("models", metavar="MODEL", nargs="*", help=MODEL)
-    add("--tasks", metavar="A,B", type=_listed, help="the harness's tasks, or the suites fsp and nextlat")
+    add("--tasks", metavar="A,B", type=_listed, help="the harness's tasks, or a suite such as fsp")
     add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
     add("--data", metavar="TASK[:SPLIT]=FILE", action="append", help="JSONL or Parquet in place of the hub's data")
     add("--fetch", action="store_true", help="only download the tasks' data, for nodes with no internet")
