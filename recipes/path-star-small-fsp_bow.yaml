@@ -1,4 +1,4 @@
-# The bag is the rest of the path.
+# The bag is the rest of the path. At this size the model has stayed at chance: see docs/results.md.
 extends: path-star-small-ntp
 objectives:
   fsp_bow: {tau: null, weighting: uniform}
