@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .mixture import Mixture
 from .order import Order
-from .rows import Row, blank_rows
+from .rows import Row, blank_rows, expand
 from .shards import Shards
 
 LOOK_AHEAD = 32  # steps whose remote shards are fetched in advance
@@ -57,13 +57,16 @@ class Loader:
         seq_len = self.mixture.seq_len
         ints = blank_rows(len(picks), seq_len)
         states = np.zeros((len(picks), seq_len, self.state_dim), np.float16) if self.state_dim else None
+        rows = {}
         for place, pick in enumerate(picks):
             if pick is not None:
                 source, index = pick
                 row = self.mixture.sources[source].rows(split)[index]
-                ints[place] = Row(**self._shards(source, split)[row]).expand()
+                rows[place] = Row(**self._shards(source, split)[row])
                 if states is not None:
                     states[place] = self._states(source, split)[index]["states"]
+        if rows:
+            ints[list(rows)] = expand(list(rows.values()))
         return Rows(ints, states)
 
     def _read_step(self, step: int) -> Rows:

@@ -1,6 +1,6 @@
 """A row of packed documents: as it is stored, and as the model takes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,21 +23,27 @@ class Row:
     def documents(self) -> list[Ints]:
         return np.split(self.tokens, np.cumsum(self.lengths))[:-1]
 
-    def expand(self) -> NDArray[np.int32]:
-        """[3, T]: tokens, positions and labels. Each padding token is a document of its own."""
-        expanded = blank_rows(1, len(self.tokens))[0]
-        tokens, positions, labels = expanded
-        lengths = self.lengths.astype(np.int64)
-        used = int(lengths.sum())
-        tokens[:] = self.tokens
-        positions[:used] = np.arange(used) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        if self.labels is None:
-            labels[:-1] = np.where(positions[1:] > 0, tokens[1:], NO_LABEL)
-        else:
-            labels[:used] = self.labels[:used]
-        if self.prompts is not None:
-            labels[:used][positions[:used] + 1 < np.repeat(self.prompts, lengths)] = NO_LABEL
-        return expanded
+
+def expand(rows: Sequence[Row]) -> NDArray[np.int32]:
+    """[rows, 3, T]: tokens, positions and labels. Each padding token is a document of its own.
+
+    All at once, since for short rows numpy's calls cost more than their work.
+    """
+    expanded = blank_rows(len(rows), len(rows[0].tokens))
+    tokens, positions, labels = expanded.swapaxes(0, 1)
+    tokens[:] = [row.tokens for row in rows]
+    lengths = np.concatenate([row.lengths for row in rows], dtype=np.int64)
+    prompts = np.concatenate([np.zeros_like(row.lengths) if row.prompts is None else row.prompts for row in rows])
+    filled = np.arange(tokens.shape[1]) < np.array([[row.lengths.sum()] for row in rows])
+    positions[filled] = within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    labels[:, :-1] = np.where(positions[:, 1:] > 0, tokens[:, 1:], NO_LABEL)
+    for place, row in enumerate(rows):
+        if row.labels is not None:
+            labels[place] = row.labels
+    scored = filled.copy()
+    scored[filled] = within + 1 >= np.repeat(prompts, lengths)
+    labels[~scored] = NO_LABEL
+    return expanded
 
 
 def blank_rows(count: int, seq_len: int) -> NDArray[np.int32]:

@@ -19,7 +19,7 @@ from .manifest import (
     checksum,
 )
 from .mds import write_index, write_shard
-from .rows import NO_LABEL, Row
+from .rows import NO_LABEL, Row, expand
 from .tokenizer import Tokenizer
 
 SHARD_BYTES = 32 << 20
@@ -119,7 +119,9 @@ def _count(rows: Sequence[Row], vocab_size: int) -> Frequencies:
     counts = Frequencies(*(np.zeros(size, np.int64) for size in (vocab_size, vocab_size, len(rows[0].tokens) + 1)))
     for start in range(0, len(rows), COUNTED_ROWS):
         part = rows[start : start + COUNTED_ROWS]
-        tokens, _, labels = np.concatenate([row.expand()[:, : row.lengths.sum()] for row in part], axis=1)
+        tokens, _, labels = np.concatenate(
+            [ints[:, : row.lengths.sum()] for row, ints in zip(part, expand(part), strict=True)], axis=1
+        )
         lengths = np.concatenate([row.lengths for row in part]).astype(np.int64)
         owners = np.repeat(np.arange(len(lengths)), lengths)
         np.add.at(counts.tokens, tokens, 1)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaC
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
 from data_pipeline.prepare import Preparation
-from data_pipeline.rows import Row
+from data_pipeline.rows import Row, expand
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.objectives.tally import Tally
@@ -28,7 +28,7 @@ def _logit_shards(job, rows):
 
 
 def assert_same_logits(job, model, rows):
-    packed = torch.stack([torch.from_numpy(row.expand()) for row in rows])
+    packed = torch.from_numpy(expand(rows))
     shards = on_ranks(job.recipe().parallel.ranks, _logit_shards, job, packed)
     ours = torch.cat([shard for shard in shards if shard is not None], dim=-1)
     for row, logits in zip(rows, ours, strict=True):

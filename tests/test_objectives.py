@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import documents_of
 
-from data_pipeline.rows import Row
+from data_pipeline.rows import Row, expand
 from megatron_ext.model.attention import Geometry
 from megatron_ext.model.config import LlamaConfig
 from megatron_ext.model.initialize import initialize
@@ -33,7 +33,7 @@ CONFIG = LlamaConfig(dim=16, layers=2, heads=2, vocab_size=307)
 def batch_of(lengths, prompts=None, padding=0, tokens=None):
     tokens = np.arange(1, sum(lengths) + padding + 1) if tokens is None else np.array(tokens)
     row = Row(tokens, np.array(lengths), prompts and np.array(prompts))
-    return Batch.unpack(torch.from_numpy(row.expand())[None])
+    return Batch.unpack(torch.from_numpy(expand([row])))
 
 
 def make(name, corpus=None, seed=0, **settings):
@@ -84,7 +84,7 @@ def test_masks_and_flips_follow_the_documents(lengths, padding, distance):
 
 def test_a_row_can_bring_its_own_labels():
     row = Row(np.array([1, 2, 3, 4, 0]), np.array([2, 2]), labels=np.array([7, 8, -1, 9, 9]))
-    batch = Batch.unpack(torch.from_numpy(row.expand())[None])
+    batch = Batch.unpack(torch.from_numpy(expand([row])))
     assert batch.labels.tolist() == [[7, 8, -1, 9, -1]]
     assert batch.labelled(1).tolist() == [[True, False, True, False, False]]
 

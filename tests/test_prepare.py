@@ -16,7 +16,7 @@ from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
 from data_pipeline.mds import write_index, write_shard
 from data_pipeline.prepare import Preparation
-from data_pipeline.rows import Row, pack
+from data_pipeline.rows import Row, expand, pack
 from data_pipeline.tokenizer import Tokenizer
 
 
@@ -34,11 +34,35 @@ def test_packing_keeps_every_token_and_restarts_positions_at_documents_and_rows(
     rows = list(pack(tokens, ends, seq_len, 0))
     assert {len(row.tokens) for row in rows} == {seq_len} and len(rows) == -(-len(tokens) // seq_len)
     assert np.concatenate([piece for row in rows for piece in row.documents()]).tolist() == tokens.tolist()
-    _, positions, labels = np.concatenate([row.expand() for row in rows], axis=1)
+    _, positions, labels = np.concatenate(expand(rows), axis=1)
     for t in range(len(positions)):
         starts = t in ends or t % seq_len == 0 or t >= len(tokens)
         assert positions[t] == (0 if starts else positions[t - 1] + 1)
         assert labels[t - 1] == (-1 if starts else tokens[t])
+
+
+@st.composite
+def any_row(draw):
+    """Of 12 tokens, with or without prompts and labels, in the types that shards hold."""
+    lengths = np.array(draw(st.lists(st.integers(1, 4), max_size=3)), np.uint32)
+    prompts = np.array([draw(st.integers(0, int(length))) for length in lengths], np.uint32)
+    tokens, labels = (draw(st.lists(st.integers(least, 9), min_size=12, max_size=12)) for least in (0, -1))
+    optional = (np.array(each) if draw(st.booleans()) else None for each in (prompts, labels))
+    return Row(np.array(tokens, np.uint16), lengths, *optional)
+
+
+@given(st.lists(any_row(), min_size=1, max_size=5))
+def test_rows_expanded_together_get_their_own_positions_and_labels(rows):
+    for row, found in zip(rows, expand(rows), strict=True):
+        positions, labels = [], []
+        for document, length in enumerate(row.lengths.tolist()):
+            for position in range(length):
+                t, prompt = len(positions), 0 if row.prompts is None else row.prompts[document]
+                following = row.tokens[t + 1] if position + 1 < length else -1
+                labels.append(-1 if position + 1 < prompt else following if row.labels is None else row.labels[t])
+                positions.append(position)
+        padding = 12 - len(positions)
+        assert found.tolist() == [row.tokens.tolist(), positions + [0] * padding, labels + [-1] * padding]
 
 
 def test_documents_come_back_exactly_and_untidy_files_give_the_same_shards(tmp_path, tokenizer_dir, capsys):
@@ -144,7 +168,7 @@ def test_the_largest_id_survives(tmp_path, vocab_size):
     texts = [f"w{vocab_size - 1}"] * 6  # the sixth is cut after its BOS, which is also the EOS
     preparation(save_jsonl(tmp_path / "in.jsonl", texts), tmp_path / "tokenizer", tmp_path / "out", 0).run()
     dataset = Dataset.open(str(tmp_path / "out"))
-    assert Row(**dataset.shards("train")[0]).expand()[0, :3].tolist() == [1, vocab_size - 1, 1]
+    assert expand([Row(**dataset.shards("train")[0])])[0, 0, :3].tolist() == [1, vocab_size - 1, 1]
     assert list(dataset.documents()) == texts
 
 
