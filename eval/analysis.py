@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -45,6 +46,11 @@ class Sample:
     def class_count(self) -> int:
         return int(self.classes.max()) + 1
 
+    @cached_property
+    def gram(self) -> Tensor:
+        states = self.final[self.batch.labelled()].double()
+        return states.T @ states
+
 
 def analyse(arguments: Namespace) -> None:
     model = Model.named(str(arguments.source))
@@ -59,7 +65,7 @@ def analyse(arguments: Namespace) -> None:
     (model.run / EVAL).mkdir(exist_ok=True)
     result = Analysis(step=model.checkpoint.record.step, plots=plots)
     write_file(model.run / EVAL / ANALYSIS, result.model_dump_json().encode())
-    print(f"Effective rank: {effective_rank(_gram(sample)):.1f} of {sample.final.shape[-1]}")
+    print(f"Effective rank: {effective_rank(sample.gram):.1f} of {sample.final.shape[-1]}")
     for plot in plots[1:]:
         for name, curve in plot.curves.items():
             shown = "  ".join(f"{x:g}: {y:.3f}" for x, y in curve.items() if x in (1, 2, 4, 8, 12, FARTHEST))
@@ -91,13 +97,8 @@ def _sample(run: Path, network: Network, tokens: int, device: torch.device) -> S
     )
 
 
-def _gram(sample: Sample) -> Tensor:
-    states = sample.final[sample.batch.labelled()].double()
-    return states.T @ states
-
-
 def _spectrum(sample: Sample) -> Plot:
-    singular = torch.linalg.eigvalsh(_gram(sample)).clamp(min=1e-12).sqrt().flip(0)
+    singular = torch.linalg.eigvalsh(sample.gram).clamp(min=1e-12).sqrt().flip(0)
     curve = dict(enumerate((singular / singular.sum()).log10().tolist(), 1))
     return Plot(
         title="Spectrum of the final states",

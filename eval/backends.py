@@ -18,13 +18,11 @@ from data_pipeline.errors import InputError
 from data_pipeline.processes import become_child_of
 from megatron_ext.checkpoint.export import ABOUT
 from megatron_ext.config.recipe import Evaluation
+from megatron_ext.devices import chosen_devices
 
 
 def devices_for(settings: Evaluation) -> list[str]:
-    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-    devices = settings.device.split(",") if settings.device else gpus or ["cpu"]
-    if absent := set(devices) - {"cpu", *gpus, *["cuda"] * bool(gpus)}:
-        raise InputError(f"--device: there is no {min(absent)}; choose from {', '.join(['cpu', *gpus])}")
+    devices = chosen_devices(settings.device.split(",") if settings.device else [])
     if settings.backend == "vllm" and not (find_spec("vllm") and "cpu" not in devices):
         raise InputError("--backend: vllm needs a GPU and `pip install vllm`; or use hf")
     return devices

@@ -11,6 +11,7 @@ from pathlib import Path
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 from megatron_ext.checkpoint.export import ABOUT, export, is_exported
+from megatron_ext.checkpoint.hugging_face import locate
 from megatron_ext.checkpoint.store import RECORD, Checkpoint
 
 HUB_FILES = ["*.json", "*.safetensors", "*.model", "*.txt"]
@@ -30,7 +31,7 @@ class Model:
             checkpoint = Checkpoint.latest(path.resolve())
             model, reverse = cls(name, checkpoint.folder, checkpoint), checkpoint.record.run.reverse
         else:
-            model = cls(name, path.resolve() if path.exists() else _download(name))
+            model = cls(name, path.resolve() if path.exists() else locate(name, *HUB_FILES))
             if not (model.folder / "config.json").is_file():
                 raise InputError(f"{name} is no run, checkpoint or Hugging Face model: it has no config.json")
             reverse = (model.folder / ABOUT).exists() and json.loads((model.folder / ABOUT).read_bytes())["reverse"]
@@ -40,8 +41,9 @@ class Model:
 
     @property
     def run(self) -> Path | None:
-        in_a_run = self.checkpoint and (self.folder.parent.parent / "recipe.yaml").exists()
-        return self.folder.parent.parent if in_a_run else None
+        return (
+            self.checkpoint.run_dir if self.checkpoint and (self.checkpoint.run_dir / "recipe.yaml").exists() else None
+        )
 
     @cached_property
     def weights(self) -> str:
@@ -57,19 +59,9 @@ class Model:
         if self.checkpoint is None:
             yield self.folder
         elif is_exported(self.checkpoint):
-            yield self.folder.parent.parent / "hf"
+            yield self.checkpoint.run_dir / "hf"
         else:
             self.checkpoint.verify()
             with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as folder:
                 export(self.checkpoint, Path(folder) / "hf")
                 yield Path(folder) / "hf"
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=HUB_FILES))
-    except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{name} is neither a folder nor a readable hub name: {cause}") from None

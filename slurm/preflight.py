@@ -14,11 +14,12 @@ from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_ext.checkpoint.waiting import waiting
 from megatron_ext.config.loading import needs_teacher
 from megatron_ext.config.recipe import Recipe
-from megatron_ext.planning.blueprint import Blueprint, in_bytes
+from megatron_ext.planning.blueprint import Blueprint
 from megatron_ext.planning.memory import MemoryModel, usable
 from megatron_ext.training.backends import check_backends
 from megatron_ext.training.job import check_before_data, plan_job, teacher_path, trained_teacher
 from megatron_ext.training.preparing import Pending, pending_data
+from megatron_ext.training.progress import in_bytes
 
 from .site import Site
 

@@ -1,5 +1,6 @@
 """Countdown: reach a target from four numbers, in three equations."""
 
+from functools import cached_property
 from random import Random
 from typing import Annotated, Literal
 
@@ -36,7 +37,8 @@ class Countdown(Testbed):
         if left[0] not in TARGETS:
             return None
         prompt = [BOS, *map(str, numbers), str(left[0]), *"." * PAUSES]
-        return Example([*prompt, *equations[:-1], EOS], len(prompt), self._holds_out_target(left[0]))
+        return Example([*prompt, *equations[:-1], EOS], len(prompt), left[0] in self.held_out_targets)
 
-    def _holds_out_target(self, target: int) -> bool:
-        return target in Random(self.seed).sample(TARGETS, len(TARGETS) // 10)
+    @cached_property
+    def held_out_targets(self) -> list[int]:
+        return Random(self.seed).sample(TARGETS, len(TARGETS) // 10)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.waiting import EVAL
+from megatron_ext.devices import hardware
 
 from ..records import read_prompts
 from ..scores import DECODING, Decoding, DecodingRow
@@ -62,12 +63,15 @@ def bench_decoding(arguments: Namespace) -> None:
                     total.accepted.update(pace.accepted)
 
     device = decoder.network.head.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     order = sorted(sums, key=lambda key: (key[0], key[1] != ALL, key[1]))
     rows = [_row(key, sums[key], sums[key[0], key[1], PLAIN]) for key in order]
     step = decoder.model.checkpoint.record.step if decoder.model.checkpoint else None
     result = Decoding(
-        model=arguments.model, step=step, drafter=drafter.name if drafter else None, hardware=hardware, rows=rows
+        model=arguments.model,
+        step=step,
+        drafter=drafter.name if drafter else None,
+        hardware=hardware(device),
+        rows=rows,
     )
     folder.mkdir(parents=True, exist_ok=True)
     write_file(folder / DECODING, result.model_dump_json().encode())

@@ -11,6 +11,7 @@ from pydantic import Field
 from data_pipeline.errors import InputError
 from megatron_ext.config.loading import parse_section
 from megatron_ext.config.section import Amount, Count, Section, Size
+from megatron_ext.devices import chosen_devices
 
 from ..models import Model
 from .costs import cycle_costs
@@ -51,16 +52,13 @@ class Decoder:
         plugins: Sequence[str | Path] = (),
     ) -> None:
         """`model` is a run, a checkpoint, a Llama's folder or a hub name. A `draft_vocabulary` of 0 is all."""
-        gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-        if device and device not in ("cpu", *gpus, *["cuda"] * bool(gpus)):
-            raise InputError(f"--device: there is no {device}; choose from {', '.join(['cpu', *gpus])}")
+        where = torch.device(chosen_devices([device] if device else [])[0])
         self.model = Model.named(str(model))
         source = self.source = Source.of(self.model)
         if draft_vocabulary is None:
             draft_vocabulary = DRAFT_VOCABULARY if source.config.vocab_size > 2 * DRAFT_VOCABULARY else 0
         elif len(source.frequent) < draft_vocabulary < source.config.vocab_size:
             raise InputError(f"--draft-vocabulary: the model lists only its {len(source.frequent):,} commonest tokens")
-        where = torch.device(device or (gpus[0] if gpus else "cpu"))
         self.network = source.network(where, source.drafter(drafter, list(map(Path, plugins))), draft_vocabulary)
         self.pace = Pace(0)  # of the last call: what became of its drafts
 

@@ -59,16 +59,13 @@ class Source:
             run, files, saved = checkpoint.record.run, checkpoint.tensors(), tokenizer_of(checkpoint)
             tokenizer = tokenizers.Tokenizer.from_str(saved.files(run.adds_bos)[FILES[0]].decode())
             tokenizer.encode_special_tokens = True
-            frequent = _json(model.folder.parent.parent / "tokenizer" / FREQUENT) or []
+            frequent = _json(checkpoint.run_dir / "tokenizer" / FREQUENT) or []
             return cls(
                 run.model, run.seq_len, run.export_dtype, tokenizer, saved.bos, frozenset([saved.eos]),
                 files, files, WEIGHT, run.objectives, frequent,
             )  # fmt: skip
         folder = model.folder
-        try:
-            config, fields, weights = read_config(str(folder)), read_fields(str(folder)), open_weights(folder)
-        except InputError as error:
-            raise InputError(str(error).removeprefix("model.init_from: ").replace("imported", "run here")) from None
+        config, fields, weights = read_config(str(folder)), read_fields(str(folder)), open_weights(folder)
         eos = (_json(folder / "generation_config.json") or {}).get("eos_token_id", fields.get("eos_token_id"))
         heads = TensorFiles.whole(folder, [HEADS]) if (folder / HEADS).exists() else None
         return cls(

@@ -65,11 +65,11 @@ def column_titles(groups: list[Group]) -> dict[str, str]:
     return titles
 
 
-def spread(values: list[float], of: int, form: str = ".3f") -> Cell:
+def spread(values: list[float], of: int) -> Cell:
     if not values:
         return ""
     mean, error = mean_and_error(values)
-    text = f"{mean:{form}}" + (f" ± {error:{form}}" if error is not None else "")
+    text = f"{mean:.3f}" + (f" ± {error:.3f}" if error is not None else "")
     return Figure(mean, text + (f" ({len(values)} of {of})" if len(values) < of else ""), error)
 
 

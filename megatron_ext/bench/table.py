@@ -11,6 +11,7 @@ import torch
 from data_pipeline.errors import InputError
 
 from ..config.section import suggest
+from ..devices import hardware
 from ..model.config import LlamaConfig, Speed
 from ..objectives.combined import Chosen
 from ..objectives.ntp import NextToken
@@ -76,10 +77,9 @@ def choose(names: str, horizon: int) -> Chosen:
 
 def describe(workload: Workload) -> str:
     model, speed, device = workload.model, workload.speed, workload.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     return (
         f"{model.layers} layers of width {model.dim}, vocabulary {model.vocab_size:,}, {workload.rows} rows of "
-        f"{workload.seq_len:,}, {str(workload.dtype).removeprefix('torch.')}, on {hardware} "
+        f"{workload.seq_len:,}, {str(workload.dtype).removeprefix('torch.')}, on {hardware(device)} "
         f"with torch {torch.__version__}; attention by {speed.attention}, "
         f"losses by {speed.losses}{', compiled' * speed.compile}"
     )

@@ -43,7 +43,7 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
         )
         if heads:
             _copy_tensors(tensors, heads, draft / HEADS, torch.float32)
-            if (frequent := checkpoint.folder.resolve().parent.parent / "tokenizer" / FREQUENT).exists():
+            if (frequent := checkpoint.run_dir / "tokenizer" / FREQUENT).exists():
                 shutil.copyfile(frequent, draft / FREQUENT)
         tokenizer.save(draft, run.adds_bos)
         for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
@@ -52,7 +52,7 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
 
 def is_exported(checkpoint: Checkpoint) -> bool:
     """Whether its run's `hf` folder holds it."""
-    about = checkpoint.folder.parent.parent / "hf" / ABOUT
+    about = checkpoint.run_dir / "hf" / ABOUT
     return about.is_file() and json.loads(about.read_bytes())["checkpoint"] == checkpoint.id
 
 
@@ -73,7 +73,7 @@ def export_run(run_dir: Path) -> Checkpoint:
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
-    folder = checkpoint.folder.resolve().parent.parent / "tokenizer"
+    folder = checkpoint.run_dir / "tokenizer"
     if not all((folder / name).is_file() for name in FILES):
         raise InputError(f"{folder} is missing; export a checkpoint from inside its run directory")
     tokenizer = Tokenizer.from_saved(folder)

@@ -46,37 +46,35 @@ def locate(source: str, *patterns: str) -> Path:
         return Path(snapshot_download(source, allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise InputError(f"model.init_from: {source} is neither a folder nor a readable hub name: {cause}") from None
+        raise InputError(f"{source} is neither a folder nor a readable hub name: {cause}") from None
 
 
 def read_fields(source: str) -> dict[str, Any]:
     try:
         return dict(json.loads((locate(source, "config.json") / "config.json").read_bytes()))
     except (OSError, ValueError):
-        raise InputError(f"model.init_from: {source} has no readable config.json; name a Hugging Face model") from None
+        raise InputError(f"{source} has no readable config.json; name a Hugging Face model") from None
 
 
 def read_config(source: str) -> LlamaConfig:
     fields = read_fields(source)
     if fields.get("model_type") != "llama":
         kind = ", ".join([str(fields.get("model_type")), *(fields.get("architectures") or [])])
-        raise InputError(f"model.init_from: {source} is another architecture ({kind}); only a Llama can be imported")
+        raise InputError(f"{source} is another architecture ({kind}); only a Llama is supported")
     for key, value in (FIXED | {"quantization_config": None}).items():
         if fields.get(key, value) != value:
-            raise InputError(f"model.init_from: {source} has {key}={fields[key]}; only a plain Llama can be imported")
+            raise InputError(f"{source} has {key}={fields[key]}; only a plain Llama is supported")
 
     rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})  # transformers 5, or 4
     fields["rope_theta"] = rope.pop("rope_theta", fields.get("rope_theta"))
     old_kind = rope.pop("type", "default")
     if (kind := rope.pop("rope_type", old_kind)) not in ("default", "llama3"):
-        raise InputError(f"model.init_from: {source} scales RoPE by {kind!r}; only Llama 3's scaling is supported")
+        raise InputError(f"{source} scales RoPE by {kind!r}; only Llama 3's scaling is supported")
     sizes = {ours: fields[theirs] for ours, theirs in KEYS.items() if fields.get(theirs) is not None}
     try:
         config = LlamaConfig(**(DEFAULTS | sizes), rope_scaling=rope if kind == "llama3" else None)  # type: ignore[arg-type]
     except ValidationError as error:
-        raise InputError(
-            f"model.init_from: the config.json of {source} has no valid {error.errors()[0]['loc']}"
-        ) from None
+        raise InputError(f"the config.json of {source} has no valid {error.errors()[0]['loc']}") from None
     return config.model_copy(update={"head_dim": None}) if config.head_size * config.heads == config.dim else config
 
 
@@ -87,4 +85,4 @@ def open_weights(folder: Path) -> TensorFiles:
         files = sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
         return TensorFiles.whole(folder, files)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"model.init_from: {folder} has no whole set of safetensors weights ({error})") from None
+        raise InputError(f"{folder} has no whole set of safetensors weights ({error})") from None

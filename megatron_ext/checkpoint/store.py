@@ -102,6 +102,10 @@ class Checkpoint:
         return checksum("".join(info.xxh64 for info in self.record.files.values()).encode())
 
     @property
+    def run_dir(self) -> Path:
+        return self.folder.resolve().parent.parent
+
+    @property
     def finished(self) -> bool:
         return self.record.step == self.record.run.last_step
 

@@ -26,4 +26,4 @@ def mark_evaluated(checkpoint: Checkpoint, settings: Evaluation) -> None:
 
 def _receipt(checkpoint: Checkpoint, settings: Evaluation) -> Path:
     asked = checksum((checkpoint.id + settings.model_dump_json(exclude={"every", "device", "batch_size"})).encode())
-    return checkpoint.folder.parent.parent / EVAL / checkpoint.folder.name / f".done-{asked}"
+    return checkpoint.run_dir / EVAL / checkpoint.folder.name / f".done-{asked}"

@@ -8,6 +8,8 @@ from data_pipeline.prepare import Preparation
 from data_pipeline.sentencepiece_model import train_tokenizer
 from data_pipeline.sources import find_units
 
+from .arguments import check_share
+
 
 def tokenizer(arguments: Namespace) -> None:
     units = find_units(arguments.sources, _options(arguments), exclude=arguments.out)
@@ -17,8 +19,8 @@ def tokenizer(arguments: Namespace) -> None:
 
 def prepare(arguments: Namespace) -> None:
     rank, ranks = arguments.rank, arguments.ranks
-    if not arguments.merge and (rank, ranks) != (None, None) and rank not in range(ranks or 0):
-        raise InputError("--rank goes with --ranks N, and runs from 0 to N - 1")
+    if not arguments.merge:
+        check_share(rank, ranks)
     if not 0 < arguments.shard_mb <= 1024:
         raise InputError("--shard-mb must be above 0 and at most 1024")
     preparation = Preparation(

@@ -10,10 +10,11 @@ from ..config.checks import check_recipe
 from ..config.loading import load_base
 from ..config.recipe import Parallel, Recipe
 from ..parallel.stages import Route
-from ..planning.blueprint import Blueprint, in_bytes
+from ..planning.blueprint import Blueprint
 from ..planning.layouts import busy_share, fitting_layouts
 from ..planning.memory import MemoryModel, usable
 from ..training.job import check_before_data, teacher_path
+from ..training.progress import in_bytes
 
 
 def plan(arguments: Namespace) -> None:
@@ -57,12 +58,14 @@ def _on_gpus(recipe: Recipe, gpus: int) -> Recipe:
     """The recipe's own layout, with as many replicas as fill the GPUs, if that works."""
     layout = recipe.parallel
     dp, rest = divmod(gpus, layout.tp * layout.pp)
+    if rest or not dp:
+        return recipe
     resized = recipe.model_copy(update={"parallel": layout.model_copy(update={"dp": dp})})
     try:
-        check_recipe(resized if dp and not rest else recipe)
+        check_recipe(resized)
     except InputError:
         return recipe
-    return resized if dp and not rest else recipe
+    return resized
 
 
 def _say_sizes(blueprint: Blueprint, tflops: float) -> float:

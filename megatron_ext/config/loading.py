@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, about
 
 from ..checkpoint.hugging_face import read_config
 from ..model.config import LlamaConfig, Shape
@@ -170,7 +170,8 @@ def _fit_layout(tree: Tree, student: Recipe) -> None:
 
 
 def _with_imported_shape(model: Tree, source: str) -> Tree:
-    shape = read_config(source).model_dump(mode="json", exclude={"vocab_size"})
+    with about("model.init_from"):
+        shape = read_config(source).model_dump(mode="json", exclude={"vocab_size"})
     asked = parse_section(Shape, shape | {key: model[key] for key in shape if key in model}, "model").model_dump(
         mode="json"
     )

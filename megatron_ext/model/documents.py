@@ -2,7 +2,9 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 
 import torch
@@ -41,7 +43,7 @@ class Packed:
             return flash_attn_varlen_func(queries, keys, values, *sizes, causal=True)
         from torch.nn.attention.varlen import varlen_attn
 
-        if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        if _takes_groups(varlen_attn):
             mixed = varlen_attn(queries, keys, values, *sizes, window_size=(-1, 0), enable_gqa=True)
         else:  # torch 2.11
             keys, values = _ungrouped(queries, keys, values)
@@ -73,6 +75,11 @@ class Batched:
 
 
 Documents = Packed | Batched
+
+
+@cache
+def _takes_groups(attention: Callable[..., object]) -> bool:
+    return "enable_gqa" in inspect.signature(attention).parameters
 
 
 def _ungrouped(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
@@ -27,10 +26,6 @@ from ..training.job import teacher_path
 from ..training.preparing import with_data_path
 from ..training.run import count_steps
 from ..training.stage import Stage
-
-
-def in_bytes(count: float) -> str:
-    return tqdm.format_sizeof(count, "B")
 
 
 def elements(module: nn.Module | None) -> int:

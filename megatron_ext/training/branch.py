@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from data_pipeline.atomic import sync, write_file
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, about
 from data_pipeline.order import Ranges, batch_at
 
 from ..checkpoint.saving import draft_folder, publish
@@ -22,10 +22,8 @@ MAY_CHANGE = re.compile(
 
 def parent_of(run: Run) -> Checkpoint:
     assert run.recipe.branch_from is not None
-    try:
+    with about("branch_from"):
         parent = Checkpoint.latest(Path(run.recipe.branch_from))
-    except InputError as error:
-        raise InputError(f"branch_from: {error}") from None
     step = parent.record.step
     if refused := [text for key, text in run.changes_since(parent).items() if not MAY_CHANGE.fullmatch(key)]:
         raise InputError(
@@ -53,7 +51,7 @@ def start_branch(run: Run, parent: Checkpoint, teacher: Checkpoint | None) -> No
         except OSError:  # another file system, or another user's file
             sync(Path(shutil.copyfile(parent.folder / name, draft / name)))
     write_file(run.folder / "recipe.yaml", to_yaml(run.recipe).encode())
-    if (history := parent.folder.parent.parent / "metrics.jsonl").exists():
+    if (history := parent.run_dir / "metrics.jsonl").exists():
         drop_steps_after(Path(shutil.copyfile(history, run.folder / history.name)), parent.record.step)
     publish(draft, parent.record.model_copy(update={"run": run.description(teacher)}))
 

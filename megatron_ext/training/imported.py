@@ -7,7 +7,7 @@ import tokenizers
 import torch
 
 from data_pipeline.dataset import Dataset
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, about
 from data_pipeline.tokenizer import load_tokenizer
 
 from ..checkpoint.hugging_face import WEIGHTS_INDEX, locate, open_weights, read_config, read_fields
@@ -25,6 +25,7 @@ class Imported:
     adds_bos: bool
 
 
+@about("model.init_from")
 def check_import(source: str, dataset: Dataset) -> Imported:
     folder = locate(source, "config.json", "model*.safetensors", WEIGHTS_INDEX, "tokenizer*", "special_tokens_map.json")
     config, tokenizer = read_config(str(folder)), dataset.manifest.tokenizer
@@ -33,7 +34,7 @@ def check_import(source: str, dataset: Dataset) -> Imported:
         has_tokenizer and load_tokenizer(str(folder)).fingerprint != tokenizer.fingerprint
     ):
         raise InputError(
-            f"model.init_from: dataset {dataset.location} was made with another tokenizer than {source} has; "
+            f"dataset {dataset.location} was made with another tokenizer than {source} has; "
             f"prepare it with --tokenizer {source}"
         )
     weights = open_weights(folder)

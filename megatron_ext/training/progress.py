@@ -19,6 +19,10 @@ def warn(message: str) -> None:
     tqdm.write(f"WARNING: {message}", file=sys.stderr)
 
 
+def in_bytes(count: float) -> str:
+    return tqdm.format_sizeof(count, "B")
+
+
 class Progress:
     def __init__(self, label: str, first_step: int, last_step: int) -> None:
         self.label, self.first_step, self.last_step = label, first_step, last_step

@@ -26,7 +26,7 @@ from ..model.batch import Batch
 from ..model.teacher import Teacher
 from ..parallel.mesh import on_rank_zero
 from ..parallel.tensor import TensorGroup
-from .progress import say
+from .progress import in_bytes, say
 from .run import Run
 from .stopping import StopRequest
 
@@ -75,11 +75,11 @@ def plan_states(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]
         )
         if needed[disk] > free:
             raise InputError(
-                f"teacher.states: they need {_size(needed[disk])} and {existing} has {_size(free)} free; "
+                f"teacher.states: they need {in_bytes(needed[disk])} and {existing} has {in_bytes(free)} free; "
                 "use teacher.states=online, or set teacher.states_path to a larger disk"
             )
-    total = sum(store.rows * store.row_bytes for store in stores)
-    say(f"Stored teacher states take {_size(total)}, of which {_size(sum(needed.values()))} is still to be written")
+    total, left = sum(store.rows * store.row_bytes for store in stores), sum(needed.values())
+    say(f"Stored teacher states take {in_bytes(total)}, of which {in_bytes(left)} is still to be written")
     return stores
 
 
@@ -175,7 +175,3 @@ def _compute(
         # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
         states = np.concatenate([teacher.advance(batch).half().cpu().numpy() for batch in batches])
         write_shard(store.folder, shard, len(states), [{"states": row} for row in states])
-
-
-def _size(count: float) -> str:
-    return tqdm.format_sizeof(count, "B")
