@@ -15,6 +15,7 @@ from harness import Job, command, train
 
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.store import Checkpoint
+from megatron_ext.eval.report import drawing
 from megatron_ext.eval.report.runs import find_records
 from megatron_ext.eval.report.statistics import paired_interval
 from megatron_ext.eval.scores import Items, Score
@@ -125,3 +126,16 @@ def test_runs_that_differ_in_more_than_the_objective_are_flagged(study, tmp_path
     (tmp_path / "paper.tex").touch()
     with pytest.raises(InputError, match=r"paper.tex exists"):
         command("report", other, "--out", tmp_path / "paper.html")
+
+
+def test_long_labels_leave_the_plot_its_height(monkeypatch):
+    def inches(_, axes):
+        axes.figure.draw_without_rendering()
+        return axes.bbox.height / axes.figure.dpi
+
+    monkeypatch.setattr(drawing, "picture", inches)
+    short, long = (
+        drawing.line_chart("", "x", "y", [drawing.Line(label, 0, [{1: 1, 2: 2}])] * 4)[0]
+        for label in ("ntp", "optimizer.lr=0.003, " * 20)
+    )
+    assert long == pytest.approx(short, rel=0.15)

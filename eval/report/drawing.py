@@ -47,8 +47,10 @@ def line_chart(title: str, across: str, up: str, lines: Sequence[Line], late: bo
     """None if there is nothing to draw. With `late`, the start of a loss curve may leave the picture."""
     if not (lines := [line for line in lines if any(line.seeds)]):
         return []
+    labels = [textwrap.fill(line.label, 64) for line in lines]
+    legend_height = sum(0.21 + 0.16 * label.count("\n") for label in labels)
     with matplotlib.rc_context(STYLE):
-        axes = Figure((5.6, 3.4 + 0.2 * len(lines)), layout="constrained").subplots()
+        axes = Figure((5.6, 3.4 + legend_height), layout="constrained").subplots()
         handles, tops, reach = [], [], 0.0
         for line in lines:
             x, y = _thinned([seed for seed in line.seeds if seed])
@@ -68,7 +70,6 @@ def line_chart(title: str, across: str, up: str, lines: Sequence[Line], late: bo
         if reach >= 10_000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
-        labels = [textwrap.fill(line.label, 70) for line in lines]
         axes.figure.legend(handles, labels, loc="outside lower center", frameon=False)
         return [picture(title, axes)]
 
