@@ -1,8 +1,10 @@
 # Countdown with numbers up to 12, for a CPU.
-extends: path-star-small-ntp
+model: {dim: 64, layers: 3, heads: 4, init_std: 0.08, rope_theta: 100}
 data:
   testbed: {name: countdown, largest_number: 12, largest_result: 100, train_size: 50000, test_size: 500}
 objectives:
   nextlat: {horizon: 2, hidden: 64, lambda_h: 2}
-train: {steps: 1500, global_batch: 64, micro_batch: 64}
-validation: {every: 500}
+train: {steps: 1500, global_batch: 64, micro_batch: 64, precision: fp32}
+optimizer: {lr: 2e-3, warmup_steps: 50, schedule: wsd, decay_fraction: 0.1}
+parallel: {device: cpu}
+validation: {every: 500, rows: 256}

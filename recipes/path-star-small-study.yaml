@@ -1,7 +1,16 @@
-# Run it with `foresight study`.
-extends: path-star-small-nextlat
-objectives:
-  fsp_bow: {tau: null, weighting: uniform}
+# The three small recipes, and NTP once more with FSP-BoW's optimizer. Run it with `foresight study`.
+extends: path-star-small-ntp
 sweep:
-  objectives: [ntp, fsp_bow, nextlat]
+  objectives:
+    ntp:
+    nextlat:
+      objectives:
+        nextlat: {horizon: 3, hidden: 64, schedule: [[800, 0], [801, 1]]}
+    ntp-fast: &fast
+      train: {steps: 4000, global_batch: 64, micro_batch: 64}
+      optimizer: {lr: 8e-3, weight_decay: 0.3, decay_fraction: 0.3}
+    fsp_bow:
+      <<: *fast
+      objectives:
+        fsp_bow: {tau: null, weighting: uniform, weight: 16}
   seeds: [1, 2, 3]

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import Job, command, foresight, roll_back, train
 
 from data_pipeline.errors import InputError
+from megatron_ext.config.layers import shipped
+from megatron_ext.config.loading import load_recipe
 from megatron_ext.training.study import load_study
 from megatron_ext.training.world import fit_to_world
 
@@ -27,6 +30,20 @@ def test_a_study_sweeps_objectives_budgets_and_seeds_and_shares_its_teachers(tmp
         assert not teacher or (teacher.seed, teacher.data.unique_tokens) == (recipe.seed, recipe.data.unique_tokens)
     with pytest.raises(InputError, match=r"objectives.mtpp: unknown .* the study's run mtpp"):
         runs_of(Job(tmp_path, text_data, "sweep.objectives=[mtpp]"))
+
+
+@pytest.mark.parametrize("name", [name for name in shipped() if name.endswith("-study")])
+def test_every_shipped_study_compares_objectives_with_ntp(name):
+    chosen = {tuple(recipe.objectives) for recipe, _ in load_study(name, [], lambda recipe: recipe).runs}
+    assert () in chosen and len(chosen) > 1
+
+
+def test_the_small_path_star_study_runs_the_shipped_recipes():
+    runs = {Path(run.run_dir).name: run for run, _ in load_study("path-star-small-study", [], lambda run: run).runs}
+    variants = {name: [name] for name in ("ntp", "nextlat", "fsp_bow")}
+    for variant, (name, *changes) in (variants | {"ntp-fast": ["fsp_bow", "objectives.fsp_bow=off"]}).items():
+        alone, elsewhere = load_recipe(f"path-star-small-{name}", ["seed=1", *changes]), {"run_dir", "data", "wandb"}
+        assert runs[f"{variant}-seed1"].model_dump(exclude=elsewhere) == alone.model_dump(exclude=elsewhere)
 
 
 def test_a_rerun_does_only_what_is_missing(tmp_path, text_data):
