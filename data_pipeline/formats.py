@@ -31,7 +31,6 @@ SUFFIXES = {
     ".tsv": "tsv",
 }
 DELIMITERS = {"csv": ",", "csv-semicolon": ";", "tsv": "\t", "tsv-plain": "\t"}
-UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[str]:
         yield from READERS[format_of(path, options)](path, options)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); convert it or leave it out") from None
-    except UNREADABLE as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
@@ -107,7 +106,7 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def open_text(path: Path) -> TextIO:
+def _open(path: Path) -> TextIO:
     opener = COMPRESSIONS.get(path.suffix.lower())
     return io.TextIOWrapper(opener(path) if opener else path.open("rb"), encoding="utf-8-sig", newline="")
 
@@ -122,7 +121,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
     if options.column != ReadOptions.column:
         raise InputError(f"{path} is read as plain text, which has no column {options.column!r}; set --format")
-    with open_text(path) as file:
+    with _open(path) as file:
         if "\0" in (rest := file.read(1024)):
             raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes); convert it or leave it out")
         if options.separator is None:
@@ -140,7 +139,7 @@ def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
 
 
 def _read_jsonl(path: Path, options: ReadOptions) -> Iterator[str]:
-    with open_text(path) as file:
+    with _open(path) as file:
         for number, line in enumerate(_lines(file, path), 1):
             # Files joined with `cat` keep their byte-order marks.
             if not (line := line.removeprefix("\ufeff").strip()):
@@ -158,7 +157,7 @@ def _read_jsonl(path: Path, options: ReadOptions) -> Iterator[str]:
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
     csv.field_size_limit(MAX_DOCUMENT)
     kind = format_of(path, options)
-    with open_text(path) as file:
+    with _open(path) as file:
         first = file.readline(MAX_LINE)
         table = csv.reader(
             chain([first], _lines(file, path)),

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 from data_pipeline.errors import InputError
-from data_pipeline.formats import UNREADABLE, open_text
 
 Records = list[dict[str, Any]]
 
@@ -20,9 +21,10 @@ def read_records(path: Path) -> Records:
             from pyarrow import parquet
 
             return parquet.read_table(path).to_pylist()
-        with open_text(path) as file:
+        compression = fsspec.utils.infer_compression(path.name)
+        with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, "utf-8-sig") as file:
             records = [_record(line, f"{path}, line {number}") for number, line in enumerate(file, 1) if line.strip()]
-    except (*UNREADABLE, ValueError) as error:
+    except (OSError, ValueError, EOFError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 JSONL or as Parquet: {error}") from None
     if not records:
         raise InputError(f"{path} is empty")

@@ -17,8 +17,8 @@ from data_pipeline.testbeds.streets import parse_streets
 from megatron_ext.eval.generation import Decoder
 from megatron_ext.eval.scores import Analysis, StreetMap
 from megatron_ext.eval.testbeds import puzzles, rides
-from megatron_ext.eval.testbeds.metrics import measure
-from megatron_ext.eval.testbeds.players import ModelPlayer
+from megatron_ext.eval.testbeds.metrics import convergence, measure
+from megatron_ext.eval.testbeds.players import ModelPlayer, RecurrentPlayer
 from megatron_ext.eval.testbeds.street_map import implied_map
 
 SIZES = {"train_size": 400, "test_size": 100}
@@ -84,7 +84,8 @@ def driving(text):
 )
 def test_every_metric_is_full_for_a_perfect_player_and_low_for_a_random_one(testbed, perfect):
     best = measure(scripted(testbed, perfect), testbed)
-    assert best == {key: float("first_fault" not in key) for key in best}
+    full = {key: value for key, value in best.items() if key != "task/unseen"}
+    assert full == {key: float("first_fault" not in key) for key in full}
     generator = torch.Generator().manual_seed(0)
     worst = measure(
         lambda texts: (5 * torch.rand(len(texts), len(testbed.vocabulary), generator=generator)).softmax(-1), testbed
@@ -92,6 +93,20 @@ def test_every_metric_is_full_for_a_perfect_player_and_low_for_a_random_one(test
     assert worst.keys() == best.keys() and all(
         value < 0.3 or key == "task/first_fault/1" for key, value in worst.items()
     )
+
+
+def test_only_a_player_that_generalises_names_unseen_families():
+    rows = [each.words for each in FAMILIES.examples(False)]
+    recalled = scripted(FAMILIES, lambda text: [row[len(text)] for row in rows if row[: len(text)] == text])
+    assert measure(recalled, FAMILIES) == {"task/coherent": 1, "task/coherent_families": 1, "task/unseen": 0}
+    assert measure(scripted(FAMILIES, naming_a_family), FAMILIES)["task/unseen"] == pytest.approx(0.1, abs=0.08)
+
+
+def test_steps_to_converge_is_the_first_validation_at_90_percent():
+    logged = [{}]
+    for step, coherent in enumerate([0, 0.89, 0.9, 0.5, 1], 1):
+        logged.append(convergence({"task/coherent": coherent}, logged[-1], step))
+    assert logged[1:] == [{}, {}, *[{"task/steps_to_converge": 3}] * 3]
 
 
 def test_guessing_the_arm_is_right_half_the_time():
@@ -159,6 +174,8 @@ def test_streets_are_read_as_people_save_them_and_an_impossible_one_is_mapped(re
     ]:
         with pytest.raises(InputError, match=message):
             parse_streets(content, "broken")
+    with pytest.raises(InputError, match=r"data.testbed.streets: /nowhere.csv cannot be read"):
+        next(Manhattan(name="manhattan", streets="/nowhere.csv").examples(True))
     drawn = implied_map(clean, [["<s>", "@a", "@b", "N", "E", "S", EOS]])
     assert (drawn.used, drawn.impossible, len(drawn.unused)) == ([[0, -0.5, 0, 0.5]], [[0, 0.5, 0.7, 0.5]], 1)
 
@@ -190,6 +207,12 @@ def test_a_run_logs_its_task_at_any_layout_and_the_report_draws_it(tmp_path):
     torch.testing.assert_close(
         cached(texts), torch.cat([ModelPlayer(decoder.network, STAR, 30)([text]) for text in texts])
     )
+    network, words = Decoder(group.folder).network, [EVEN[7], EVEN[30], EVEN[2], EVEN[51]]
+    rnn, state = RecurrentPlayer(network, GROUP, 1), ModelPlayer(network, GROUP, 1).final([words[:1]])
+    for end in range(1, 5):
+        if end > 1:
+            state = network.drafter.step(state, network.llama.embed_tokens(torch.tensor([GROUP.ids[words[end - 1]]])))
+        torch.testing.assert_close(rnn.final([words[:end]]), state)
     with pytest.raises(InputError, match=r"data.testbed: .* was made with other settings"):
         star.but("data.testbed.seed=1").plan()
 

@@ -12,9 +12,16 @@ from .manhattan import STREETS, Manhattan
 from .path_star import PathStar
 from .siblings import Siblings
 
-__all__ = ["A5", "AnyTestbed", "Countdown", "Manhattan", "PathStar", "Siblings", "Testbed", "testbed_of"]
+__all__ = ["A5", "BY_NAME", "AnyTestbed", "Countdown", "Manhattan", "PathStar", "Siblings", "Testbed", "testbed_of"]
 
 AnyTestbed = Annotated[PathStar | A5 | Countdown | Manhattan | Siblings, Field(discriminator="name")]
+BY_NAME: dict[str, type[Testbed]] = {
+    "path_star": PathStar,
+    "a5": A5,
+    "countdown": Countdown,
+    "manhattan": Manhattan,
+    "siblings": Siblings,
+}
 
 
 def testbed_of(dataset: Dataset) -> Testbed | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field
 
+from ..errors import InputError
 from .base import BOS, EOS, Example, Testbed
 from .streets import COMPASS, Streets, generated_city, parse_streets
 
@@ -21,7 +22,10 @@ class Manhattan(Testbed):
 
     @cached_property
     def table(self) -> bytes:
-        return Path(self.streets).read_bytes() if self.streets else generated_city(self.city_size, self.seed)
+        try:
+            return Path(self.streets).read_bytes() if self.streets else generated_city(self.city_size, self.seed)
+        except OSError as error:
+            raise InputError(f"data.testbed.streets: {self.streets} cannot be read ({error.strerror})") from None
 
     @cached_property
     def graph(self) -> Streets:

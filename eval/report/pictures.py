@@ -36,7 +36,7 @@ def testbeds(groups: list[Group]) -> list[Chart]:
         {key for group in groups for key in group.first.metrics if key.startswith("task/") and key.count("/") == 1}
     ):
         if key != "task/steps_to_converge":
-            charts += line_chart(key, "tokens", "share, held out", lines_of(groups, partial(by_tokens, key=key)))
+            charts += line_chart(key, "tokens", "share", lines_of(groups, partial(by_tokens, key=key)))
     for title, across, up, families in FAMILIES:
         lines = [
             Line(f"{line.label}, {family}" if len(families) > 1 else line.label, line.number, line.seeds, style)

@@ -44,6 +44,12 @@ def measure(player: Player, testbed: Any, **options: Any) -> dict[str, float]:
     return {f"task/{name}": fmean(values) for name, values in figures.items()}
 
 
+def convergence(metrics: Mapping[str, float], earlier: Mapping[str, float], step: int) -> dict[str, float]:
+    """The step of the first validation with enough coherent samples, from then on."""
+    first = earlier.get("task/steps_to_converge") or step * (metrics.get("task/coherent", 0) >= CONVERGED)
+    return {"task/steps_to_converge": first} if first else {}
+
+
 @torch.inference_mode()
 def task_metrics(
     run: Run,
@@ -59,8 +65,7 @@ def task_metrics(
     metrics = measure(player := ModelPlayer(network, testbed, capacity), testbed)
     if "task/transformer" in metrics and network.drafter:
         metrics |= measure(RecurrentPlayer(network, testbed, 1), testbed, name="rnn")
-    if converged := earlier.get("task/steps_to_converge") or step * (metrics.get("task/coherent", 0) >= CONVERGED):
-        metrics["task/steps_to_converge"] = converged
+    metrics |= convergence(metrics, earlier, step)
     if isinstance(testbed, Manhattan) and step == run.last_step:
         from .street_map import implied_map
 

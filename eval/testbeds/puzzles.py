@@ -78,3 +78,4 @@ def siblings(player: Player, testbed: Siblings, examples: list[Example], seed: i
         ]
         yield "coherent", all(sound)
         yield "coherent_families", sum(sound) / len(sound)
+        yield "unseen", all(sound) and testbed.holds_out(sorted(word for family in families for word in family))

@@ -127,7 +127,9 @@ def _say_what_next(job: Job, arguments: Namespace) -> None:
     for name, meaning in places.items():
         if (run.folder / name).exists():
             say(f"  {name:14} {meaning}")
-    say(f"Next, train for longer, sample from it, draw its curves, or look at what it read:\n  {shlex.join(longer)}")
-    sample = ["generate", folder, "--prompt", "def ", "--max-new-tokens", 50, "--temperature", 0.8]
-    for words in (sample, ["report", folder, "--out", folder / "report.html"], ["data", "show", folder, "--step", 1]):
+    verb, use = "sample from", ["generate", folder, "--prompt", "def ", "--max-new-tokens", 50, "--temperature", 0.8]
+    if run.recipe.data.testbed:  # its words are no text
+        verb, use = "analyse", ["analyse", folder]
+    say(f"Next, train for longer, {verb} it, draw its curves, or look at what it read:\n  {shlex.join(longer)}")
+    for words in (use, ["report", folder, "--out", folder / "report.html"], ["data", "show", folder, "--step", 1]):
         say(f"  {shlex.join(map(str, [program, *words]))}")

@@ -190,10 +190,6 @@ def parse_section(kind: type[Parsed], given: Any, *prefix: str) -> Parsed:
     path, message = [*prefix, *error["loc"]], error["msg"].removeprefix("Value error, ")
     if error["type"] == "unknown_key":
         path.append(error["ctx"]["key"])
-    elif error["type"] == "extra_forbidden":
-        message = "unknown key; see docs/testbeds.md"
-    elif error["type"].startswith("union_tag"):
-        message = "its name must be path_star, a5, countdown, manhattan or siblings"
     elif error["type"] == "missing":
         message = "it is missing; set it, or extend a recipe that does"
     elif error["type"] in ("model_type", "dict_type"):

@@ -8,11 +8,11 @@ import torch
 from pydantic import AfterValidator, ByteSize, Field, field_validator
 
 from data_pipeline.storage import Cache, is_remote
-from data_pipeline.testbeds import AnyTestbed
+from data_pipeline.testbeds import BY_NAME, AnyTestbed
 
 from ..model.config import Shape, Speed
 from ..parallel.stages import Route
-from .section import Amount, Count, Fraction, Positive, Section, Size
+from .section import Amount, Count, Fraction, Positive, Section, Size, refuse_unknown_keys
 
 # A resolved recipe must mean the same from any working directory.
 Location = Annotated[
@@ -56,6 +56,17 @@ class Data(Section):
     reverse: bool = False
     cache_dir: str = "~/.cache/foresight"
     cache_limit: ByteSize = ByteSize(50 * 10**9)
+
+    @field_validator("testbed", mode="before")
+    @classmethod
+    def _chosen_by_name(cls, given: Any) -> Any:
+        """The union would do this too, but its errors put the name among the keys."""
+        if not isinstance(given, dict):
+            return given
+        if (kind := BY_NAME.get(str(given.get("name")))) is None:
+            raise ValueError(f"its name must be one of {', '.join(BY_NAME)}")
+        refuse_unknown_keys(given, kind)
+        return kind.model_validate(given)
 
     @property
     def cache(self) -> Cache:

@@ -14,16 +14,20 @@ def suggest(unknown: str, known: Sequence[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
 
 
+def refuse_unknown_keys(given: Any, kind: type[BaseModel]) -> None:
+    for key in given if isinstance(given, dict) else ():
+        if key not in kind.model_fields:
+            context = {"key": key, "advice": suggest(str(key), list(kind.model_fields))}
+            raise PydanticCustomError("unknown_key", "unknown key; {advice}", context)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_min_length=1)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                context = {"key": key, "advice": suggest(str(key), list(cls.model_fields))}
-                raise PydanticCustomError("unknown_key", "unknown key; {advice}", context)
+        refuse_unknown_keys(given, cls)
         return {} if given == "" else given  # a heading with nothing under it
 
 
