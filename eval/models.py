@@ -41,9 +41,8 @@ class Model:
 
     @property
     def run(self) -> Path | None:
-        return (
-            self.checkpoint.run_dir if self.checkpoint and (self.checkpoint.run_dir / "recipe.yaml").exists() else None
-        )
+        run = self.checkpoint.run_dir if self.checkpoint else None
+        return run if run and (run / "recipe.yaml").exists() else None
 
     @cached_property
     def weights(self) -> str:

@@ -103,7 +103,8 @@ class Checkpoint:
 
     @property
     def run_dir(self) -> Path:
-        return self.folder.resolve().parent.parent
+        """A link to the checkpoint is followed, but not a run's link to a `checkpoints` folder on another disk."""
+        return (self.folder if self.folder.parent.name == "checkpoints" else self.folder.resolve()).parent.parent
 
     @property
     def finished(self) -> bool:
