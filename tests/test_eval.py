@@ -18,6 +18,7 @@ from data_pipeline.prepare import Preparation
 from megatron_ext.checkpoint.store import checkpoint_folders
 from megatron_ext.config.recipe import Evaluation
 from megatron_ext.eval import sampling
+from megatron_ext.eval.models import Model
 from megatron_ext.eval.scores import Score, pass_at
 from megatron_ext.eval.tasks import load_benchmarks
 
@@ -94,6 +95,13 @@ def test_runs_checkpoints_and_folders_are_scored_once_for_the_same_weights_and_s
     command("export", models[1], "--out", models[2])
     assert "already done" not in command("eval", models[2], *options)
     assert len({score.metrics["word_perplexity"] for score in scores_in(tmp_path / "out")[2:4]}) == 2
+
+
+def test_a_checkpoint_knows_its_run_through_a_link_to_it_or_to_another_disk(tmp_path, run):
+    (best := tmp_path / "best").symlink_to(run / "checkpoints/step-00000001")
+    assert Model.named(str(best)).run == run
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
+    assert Model.named(str(run)).run == run
 
 
 def test_the_harness_sees_the_ids_of_training_and_two_devices_give_one_devices_scores(run, tasks, tokenizer):
