@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, field_validator
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, about
 from megatron_ext.config.layers import read_yaml
 from megatron_ext.config.loading import parse_section
 from megatron_ext.config.recipe import Recipe
@@ -94,7 +94,7 @@ def load_site(file: Path | None) -> Site:
     if file is None:
         default = Path(DEFAULT_FILE).expanduser()
         return load_site(default) if default.exists() else Site()
-    try:
+    with about(f"site file {file}"):
         site = parse_section(Site, read_yaml(file) or {})
         if site.warning_seconds >= 60 * minutes_in(site.time) > 0:
             raise InputError("warning_seconds: that is longer than `time`, so a job would stop at once; lower it")
@@ -102,6 +102,4 @@ def load_site(file: Path | None) -> Site:
             raise InputError("ranks_per_node: that is more than gpus_per_node; lower it")
         if bad := [option for option in site.sbatch if not re.match(r"--[a-z-]+(=|$)", option)]:
             raise InputError(f"sbatch: {bad[0]!r} should look like --qos=high or --exclusive")
-    except InputError as error:
-        raise InputError(f"site file {file}: {error}") from None
     return site
