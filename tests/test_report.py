@@ -15,8 +15,9 @@ from harness import Job, command, train
 
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.store import Checkpoint
-from megatron_ext.eval.report import drawing
-from megatron_ext.eval.report.runs import find_records
+from megatron_ext.eval.report import drawing, tables
+from megatron_ext.eval.report.groups import group_records
+from megatron_ext.eval.report.runs import Record, find_records
 from megatron_ext.eval.report.statistics import paired_interval
 from megatron_ext.eval.scores import Items, Score
 
@@ -76,6 +77,25 @@ def test_a_paired_interval_has_the_width_of_the_differences_and_not_of_the_score
     base, gaps = 10 * generator.normal(size=900), generator.normal(size=900)
     low, high = paired_interval(*([Items(kind="mean", values=each)] for each in (base + gaps, base)))
     assert (low, high) == pytest.approx(gaps.mean() + np.array([-1.96, 1.96]) * gaps.std() / 30, abs=0.006)
+
+
+def test_runs_that_overfit_are_also_compared_at_their_best(tmp_path):
+    def tabulated(**losses):
+        records = [
+            Record(
+                name, [], tmp_path, objectives=[name] * (name != "ntp"), metrics={tables.LOSS: dict(enumerate(each))}
+            )
+            for name, each in losses.items()
+        ]
+        return [
+            dict(zip(table.header, map(str, table.rows[-1]), strict=True))
+            for table in tables.results(group_records(records))
+        ]
+
+    results, gaps = tabulated(ntp=[5, 3, 7], mtp=[6, 4, 5])
+    assert (results["validation loss"], results["best validation loss"]) == ("5.000", "4.000")
+    assert (gaps["validation loss"], gaps["best validation loss"]) == ("-2.000", "+1.000")
+    assert "best validation loss" not in tabulated(ntp=[5, 3], mtp=[6, 4])[0]
 
 
 def test_flops_count_the_teachers_training_and_its_forward_passes(study):

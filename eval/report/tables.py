@@ -13,6 +13,7 @@ from .runs import Record
 from .statistics import mean_and_error, paired_interval
 
 INCIDENTAL = ("harness", "backend", "precision")  # they move a score by rounding, and make no column of their own
+LOSS, BEST = "val/loss/ntp", "best validation loss"
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ def spread(values: list[float], of: int) -> Cell:
 def results(groups: list[Group]) -> list[Table]:
     titles = column_titles(groups)
     keys = {key for group in groups for record in group.records for key in record.metrics}
-    finals = [*{"val/loss/ntp"} & keys, *sorted(key for key in keys if key.startswith("task/") and key.count("/") == 1)]
+    finals = [*{LOSS} & keys, *sorted(key for key in keys if key.startswith("task/") and key.count("/") == 1)]
+    if any(_finals(group, BEST) != _finals(group, LOSS) for group in groups):
+        finals.append(BEST)  # where runs overfit, the last loss alone favours the slowest learner
     rows: list[list[Cell]] = []
     differences: list[list[Cell]] = []
     for group in groups:
@@ -89,7 +92,7 @@ def results(groups: list[Group]) -> list[Table]:
             differences.append(
                 [group.label, *cells, *(_difference(_scores(group, each), _scores(baseline, each)) for each in titles)]
             )
-    header = [*("validation loss" if key == "val/loss/ntp" else key for key in finals), *titles.values()]
+    header = [*("validation loss" if key == LOSS else key for key in finals), *titles.values()]
     note = "Mean and standard error over seeds. Validation loss is that of the next token, in nats."
     method = (
         "For benchmarks, a 95% paired bootstrap interval over documents and seeds, marked as noise if it holds 0. "
@@ -134,6 +137,8 @@ def speed(groups: list[Group]) -> list[Table]:
 
 
 def _finals(group: Group, key: str) -> list[float]:
+    if key == BEST:
+        return [min(series.values()) for record in group.records if (series := record.metrics.get(LOSS))]
     return [series[max(series)] for record in group.records if (series := record.metrics.get(key))]
 
 
