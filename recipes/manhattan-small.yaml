@@ -5,7 +5,7 @@ data:
 objectives:
   nextlat: {horizon: 2, hidden: 128, lambda_kl: 0.1}
 train: {steps: 1500, global_batch: 64, micro_batch: 64, precision: fp32}
-optimizer: {lr: 2e-3, warmup_steps: 50, schedule: wsd, decay_fraction: 0.1}
+optimizer: {lr: 6e-3, warmup_steps: 50, schedule: wsd, decay_fraction: 0.1}
 parallel: {device: cpu}
 validation: {every: 500, rows: 256}
 checkpoint: {every: 500}

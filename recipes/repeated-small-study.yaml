@@ -1,4 +1,5 @@
 # The data-constrained comparison, for a CPU: 16,384 tokens of Python, 24 times. Run it with `foresight study`.
+# At the usual weight decay every objective overfits. docs/results.md also compares them at their best.
 model: {dim: 64, layers: 4, heads: 4, kv_heads: 2}
 data:
   prepare: {sources: [python-stdlib], vocab_size: 512, seq_len: 64}
