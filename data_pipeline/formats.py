@@ -31,6 +31,7 @@ SUFFIXES = {
     ".tsv": "tsv",
 }
 DELIMITERS = {"csv": ",", "csv-semicolon": ";", "tsv": "\t", "tsv-plain": "\t"}
+UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[str]:
         yield from READERS[format_of(path, options)](path, options)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); convert it or leave it out") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except UNREADABLE as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 

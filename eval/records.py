@@ -4,10 +4,12 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import fsspec
 
 from data_pipeline.errors import InputError
+from data_pipeline.formats import UNREADABLE
 
 Records = list[dict[str, Any]]
 
@@ -24,7 +26,7 @@ def read_records(path: Path) -> Records:
         compression = fsspec.utils.infer_compression(path.name)
         with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, "utf-8-sig") as file:
             records = [_record(line, f"{path}, line {number}") for number, line in enumerate(file, 1) if line.strip()]
-    except (OSError, ValueError, EOFError) as error:
+    except (*UNREADABLE, BadZipFile, ValueError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 JSONL or as Parquet: {error}") from None
     if not records:
         raise InputError(f"{path} is empty")

@@ -19,6 +19,7 @@ from megatron_ext.checkpoint.store import checkpoint_folders
 from megatron_ext.config.recipe import Evaluation
 from megatron_ext.eval import sampling
 from megatron_ext.eval.models import Model
+from megatron_ext.eval.records import read_records
 from megatron_ext.eval.scores import Score, pass_at
 from megatron_ext.eval.tasks import load_benchmarks
 
@@ -102,6 +103,13 @@ def test_a_checkpoint_knows_its_run_through_a_link_to_it_or_to_another_disk(tmp_
     assert Model.named(str(best)).run == run
     (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
     assert Model.named(str(run)).run == run
+
+
+@pytest.mark.parametrize("suffix", ["gz", "xz", "zip"])
+def test_a_damaged_compressed_benchmark_is_named(tmp_path, suffix):
+    (file := tmp_path / f"test.jsonl.{suffix}").write_bytes(b"\x1f\x8b\x08\x00" + b"\xff" * 40)
+    with pytest.raises(InputError, match=rf"test.jsonl.{suffix} cannot be read"):
+        read_records(file)
 
 
 def test_the_harness_sees_the_ids_of_training_and_two_devices_give_one_devices_scores(run, tasks, tokenizer):
