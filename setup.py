@@ -12,6 +12,7 @@ setup(
     package_data={
         "data_pipeline": ["py.typed"],
         "megatron_ext": ["py.typed"],
+        "megatron_ext.planning": ["gpus/*.yaml"],
         "megatron_ext.eval.report": ["*.html"],
         "megatron_ext.recipes": ["*.yaml"],
         "megatron_ext.slurm": ["*.sbatch"],

@@ -1,18 +1,16 @@
-"""Checks every CUDA path of one GPU against fp64, then prints the benchmark table.
+"""Checks every CUDA path against fp64, then times them, on all the GPUs that it finds.
 
-    python benchmarks/gpu_check.py [kernels attention stage apex job table]
+    python benchmarks/gpu_check.py [kernels attention stage apex job speed]
 
-Only `job`, and the whole steps in `table`, need DeepSpeed. With --cpu the same checks run on the CPU's own paths, which
-tests this script.
+`speed` writes this machine's table of constants for `foresight plan --gpu` and `foresight rehearse --gpu`. With --cpu
+the checks run on the CPU's own paths, which tests this script.
 """
 
 import argparse
-import json
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from dataclasses import replace
@@ -24,6 +22,8 @@ import torch.nn.functional as F
 
 from megatron_ext.bench.table import choose
 from megatron_ext.bench.workloads import Workload, alone
+from megatron_ext.engine.backends import attention_backends, settled
+from megatron_ext.eval.generation.cache import Cache, Window
 from megatron_ext.kernels.vocabulary import VocabularyPass
 from megatron_ext.model.batch import NO_LABEL, Batch, ahead
 from megatron_ext.model.config import LlamaConfig, Speed
@@ -33,16 +33,20 @@ from megatron_ext.objectives.tally import Tally
 from megatron_ext.parallel.layers import Embedding
 from megatron_ext.parallel.stages import Route
 from megatron_ext.parallel.tensor import TensorGroup
-from megatron_ext.training.backends import settled
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2**-4}  # of a tensor's norm
 SMALL = LlamaConfig(dim=256, layers=2, heads=4, kv_heads=2, vocab_size=5003)
 POSITIONS = torch.cat([torch.arange(length) for length in (1, 2, 3, 7, 243, 130, 1, 1, 124)]).view(2, 256)
-FORESIGHT = [sys.executable, "-m", "megatron_ext"]
+TABLE = "runs/gpu.yaml"
+SCRIPTS = Path(__file__).parent
+
+
+def error_of(ours, exact):
+    return float((ours.cpu().double() - exact.cpu()).norm() / exact.norm())
 
 
 def compare(what, ours, exact, dtype, tolerance=None):
-    errors = [float((a.cpu().double() - b.cpu()).norm() / b.norm()) for a, b in zip(ours, exact, strict=True)]
+    errors = [error_of(a, b) for a, b in zip(ours, exact, strict=True)]
     print(f"  {what}, {str(dtype).removeprefix('torch.')}: off by {max(errors):.1e}", flush=True)
     assert all(error < (tolerance or TOLERANCE[dtype]) for error in errors)
     assert statistics.median(errors) < TOLERANCE[dtype] / 2
@@ -89,42 +93,62 @@ def kernels(device):
 
 
 def attention(device):
-    """Each back end against a mask, and that one document cannot move the next."""
-    *given, upstream = (torch.randn(512, heads, 64).bfloat16() for heads in (4, 2, 2, 4))
-    columns, inputs = torch.arange(512), [each.double().requires_grad_() for each in given]
+    """Each back end against a mask, that one document cannot move the next, and decoding from a cache."""
+    batch = packed_batch(torch.zeros_like(POSITIONS))
+    columns, counted = torch.arange(512), ~batch.padding().flatten()
     mask = ((columns - POSITIONS.flatten())[:, None] <= columns) & (columns <= columns[:, None])
-    exact = F.scaled_dot_product_attention(*(each.transpose(0, 1) for each in inputs), mask, enable_gqa=True).transpose(
-        0, 1
-    )
-    exact = [exact.detach(), *torch.autograd.grad(exact, inputs, upstream.double())]
-    fused = ["varlen", *["flash"] * bool(find_spec("flash_attn"))] if device.type == "cuda" else []
-    for backend, dtype in [("sdpa", torch.float32), *((name, torch.bfloat16) for name in ("sdpa", *fused))]:
-        mix = documents_in(POSITIONS, backend, device)
-        inputs = [each.to(device, dtype, copy=True).requires_grad_() for each in given]
-        ours = mix(*inputs, None)
-        compare(backend, [ours.detach(), *torch.autograd.grad(ours, inputs, upstream.to(ours))], exact, dtype)
-        edited = [each.detach().index_fill(0, torch.arange(6, 13, device=device), 1) for each in inputs]
-        assert mix(*edited, None)[13:].equal(mix(*(each.detach() for each in inputs), None)[13:])
+    for size in (64, 128):
+        *given, upstream = (torch.randn(512, heads, size).bfloat16() for heads in (4, 2, 2, 4))
+        inputs, upstream = [each.double().requires_grad_() for each in given], upstream[counted]
+        exact = F.scaled_dot_product_attention(*(each.transpose(0, 1) for each in inputs), mask, enable_gqa=True)
+        exact = exact.transpose(0, 1)[counted]
+        exact = [exact.detach(), *torch.autograd.grad(exact, inputs, upstream.double())]
+        backends = attention_backends(device, torch.bfloat16, [SMALL])
+        for backend, dtype in [("sdpa", torch.float32), *((name, torch.bfloat16) for name in backends)]:
+            mix = documents_in(batch, backend, device)
+            inputs = [each.to(device, dtype, copy=True).requires_grad_() for each in given]
+            ours = mix(*inputs, None)[counted]
+            gradients = torch.autograd.grad(ours, inputs, upstream.to(ours))
+            compare(f"{backend}, heads of {size}", [ours.detach(), *gradients], exact, dtype)
+            edited = [each.detach().index_fill(0, torch.arange(6, 13, device=device), 1) for each in inputs]
+            assert mix(*edited, None)[13:].equal(mix(*(each.detach() for each in inputs), None)[13:])
+    windows = [([0, 0], 9), ([9, 9], 1), ([10, 4], 3), ([-1, 5], 4), ([13, 7], 1)]
+    given = [[torch.randn(2 * width, heads, 64).bfloat16() for heads in (4, 2, 2)] for _, width in windows]
+    for each in given[3]:
+        each[0] = each[1]  # a position before 0 stands for 0
+
+    def decode(like, backend):
+        cache = Cache(SMALL, 2, 20, like, backend)
+        for (starts, width), inputs in zip(windows, given, strict=True):
+            attend = cache.geometry(Window(starts, width, like.device)).mixer
+            yield attend(*(each.to(like) for each in inputs), None).flatten()
+
+    exact = list(decode(torch.zeros(0).double(), "sdpa"))
+    for backend in backends:
+        like = torch.zeros(0, device=device).bfloat16()
+        compare(f"decoding by {backend}", list(decode(like, backend)), exact, torch.bfloat16)
+
+
+def packed_batch(tokens):
+    return Batch(tokens, POSITIONS, torch.where(ahead(POSITIONS, 1) > 0, ahead(tokens, 1), NO_LABEL))
 
 
 def stage(device):
     """Every gradient of every objective together, against the CPU's path in fp64, and with no wait for the device."""
     chosen, tokens = choose("+".join(Registry().names), 2), torch.randint(SMALL.vocab_size, POSITIONS.shape)
-    rows = Batch(tokens, POSITIONS, torch.where(ahead(POSITIONS, 1) > 0, ahead(tokens, 1), NO_LABEL)).pack()
-    reference = Workload(SMALL, chosen, 2, 256, torch.device("cpu"), torch.float64, Speed(attention="sdpa"))
-    weights = None
+    rows, weights = packed_batch(tokens).pack(), None
+    reference = Workload(SMALL, chosen, 2, 256, torch.device("cpu"), "fp32", Speed(attention="sdpa"))
 
-    def gradients(workload, passes):
+    def gradients(workload, passes, dtype=None):
         nonlocal weights
         built = workload.build(Route(), workload.cost.split(Route()))
-        both = torch.nn.ModuleList([built, built.teacher.model])
+        both = torch.nn.ModuleList([built, built.teacher.model]).to(dtype)
         weights = weights or {name: value.bfloat16() for name, value in both.state_dict().items()}
         both.load_state_dict(weights)
         micro_batch = (rows.to(workload.device),)
         for number in range(passes):  # the first may compile
             built.zero_grad()
             built.begin_round([micro_batch], 1, Tally())
-            built.expect([micro_batch])
             if strict := number and workload.device.type == "cuda":
                 torch.cuda.set_sync_debug_mode("error")
             try:
@@ -134,17 +158,21 @@ def stage(device):
                     torch.cuda.set_sync_debug_mode("default")
         return [parameter.grad for parameter in built.parameters() if parameter.numel() > 1]
 
-    exact = gradients(reference, 1)
-    cases = [(torch.float32, {}), (torch.bfloat16, {}), (torch.bfloat16, {"recompute": "layer"})]
-    for dtype, options in [*cases, (torch.bfloat16, {"recompute": "selective", "compile": True})]:
-        speed = settled(Speed(**options), device, dtype, [SMALL])
-        compare(
-            f"{speed.attention}, {speed.losses} {options}",
-            gradients(replace(reference, device=device, dtype=dtype, speed=speed), 2),
-            exact,
-            dtype,
-            2 * TOLERANCE[dtype],  # JTP's slots start nearly equal, so its attention's gradients are small differences
-        )
+    exact = gradients(reference, 1, torch.float64)
+    compiled = {"recompute": "selective", "compile": device.type == "cuda"}
+    cases = [("fp32", {}), ("bf16", {}), ("bf16", {"recompute": "layer"}), ("bf16", compiled)]
+    for precision, options in cases:
+        workload = replace(reference, device=device, precision=precision)
+        speed = settled(Speed(**options), device, workload.dtype, [SMALL])
+        # JTP's slots start nearly equal, so its attention's gradients are small differences.
+        what, tolerance = f"{speed.attention}, {speed.losses} {options}", 2 * TOLERANCE[workload.dtype]
+        compare(what, gradients(replace(workload, speed=speed), 2), exact, workload.dtype, tolerance)
+    if device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9):
+        emulated = gradients(replace(reference, precision="fp8"), 1)
+        ours = gradients(replace(reference, device=device, precision="fp8", speed=speed), 2)
+        errors = [[error_of(a, b) for a, b in zip(each, exact, strict=True)] for each in (ours, emulated)]
+        print(f"  fp8: off by {statistics.median(errors[0]):.1e}, and in emulation {statistics.median(errors[1]):.1e}")
+        assert all(ours < 1.5 * emulated + 2**-6 for ours, emulated in zip(*errors, strict=True))
 
 
 def apex(device):
@@ -152,71 +180,47 @@ def apex(device):
     if not find_spec("amp_C"):
         print("  skipped: apex is not installed")
         return
-    from megatron_ext.config.recipe import Optimizer, Train
-    from megatron_ext.parallel.mesh import Mesh
-    from megatron_ext.training.engine import Engine
-
     states = []
     with alone(device):
         for name in ("apex", "torch"):
             torch.manual_seed(0)
-            workload = Workload(SMALL, {}, 2, 256, device, torch.float32, Speed(attention="sdpa", optimizer=name))
-            built, batches = workload.build(Route(), workload.cost.split(Route())), [(workload.batch().pack(),)]
-            train = Train(global_batch=2, micro_batch=2, precision="fp32")
-            engine = Engine(built, Mesh.create(1, 1, 1, device), train, Optimizer(eps=1e-4))
+            workload = Workload(SMALL, {}, 2, 256, device, "fp32", Speed(attention="sdpa", optimizer=name))
+            engine, batches = workload.engine(), [(workload.batch().pack(),)]
             for limit in (float("inf"), 0, float("inf")):  # the second is skipped
-                engine.train(batches, 1e-3, limit)
-            assert engine.updates == 2
-            states.append([piece.values.double() for piece in engine.pieces(copies=False)])
+                engine.train(batches, 1, Tally(), 1e-5, limit)
+            assert engine.optimizer.updates == 2
+            states.append([piece.values.double() for piece in engine.optimizer.pieces(copies=False)])
     compare("apex", *states, torch.float32)
 
 
 def job(device):
-    """The two-stage job in bf16, stopped and resumed with compiled layers, against the same job on the CPU in fp32."""
-    losses = []
-    with tempfile.TemporaryDirectory() as folder:
-        common = [
-            "objectives.nextlat=on",
-            "objectives.fsp_revlm=on",
-            "teacher.train.steps=10",
-            "optimizer.schedule=constant",
-        ]
-        ours = [f"run_dir={folder}/ours", f"parallel.device={device.type}", "train.precision=bf16", "parallel.dp=1"]
-        plain = [f"run_dir={folder}/plain", "parallel.device=cpu", f"data.path={folder}/ours/data/rows"]
-        for settings in (
-            [*ours, "train.steps=5"],
-            [*ours, "train.steps=10", f"speed.compile={device.type == 'cuda'}"],
-            [*plain, "train.steps=10"],
-        ):
-            subprocess.run([*FORESIGHT, "train", "tiny", *common, *settings], check=True, stdout=subprocess.DEVNULL)
-        for run in ("ours", "plain"):
-            lines = Path(folder, run, "metrics.jsonl").read_text().splitlines()
-            losses.append(
-                [torch.tensor([json.loads(line)[key] for line in lines]).double() for key in ("loss", "grad_norm")]
-            )
-    compare("ten losses and norms", *losses, torch.bfloat16, 0.02)
+    """The two-phase job over NCCL, at each ZeRO level and layout that the GPUs allow, against one CPU process."""
+    on_all(device, "gpu_job.py", device.type)
 
 
-def table(device):
-    """The 8B model's head, then the 1.3B model. Each has a process, and so the GPU's memory, to itself."""
-    scripts = Path(__file__).parent
-    commands = [
-        [sys.executable, scripts / "loss_pass.py", "--tokens=8192", "--dim=4096", "--vocab=128256"],
-        [*FORESIGHT, "bench", "loss", "stage", "--size=1.3b", "--rows=8", "--compile"],
-    ]
-    if find_spec("deepspeed"):
-        commands.append(
-            [sys.executable, scripts / "peers.py", "--size=1.3b", "--rows=4", "--micro-batches=8", "--compile"]
-        )
-    for command in commands if device.type == "cuda" else [[*FORESIGHT, "bench", "loss", "--objectives=ntp"]]:
-        subprocess.run(command, check=True)
+def speed(device):
+    """The constants, then whole steps of the 8B model's layers beside the estimate and torchtitan."""
+    on_all(device, "gpu_constants.py", TABLE)
+    on_all(device, "gpu_speed.py", "--table", TABLE)
+    if find_spec("torchtitan"):
+        on_all(device, "gpu_speed.py", "--torchtitan")
+    if torch.cuda.device_count() == 1:
+        on_all(device, "gpu_speed.py", "--table", TABLE, "--as-one-of", 256)
+    print(f"  For this machine's own estimates: foresight rehearse RECIPE --gpus N --gpu {TABLE}")
+
+
+def on_all(device, script, *arguments):
+    """Each has its processes, and so the GPUs' memory, to itself."""
+    ranks = torch.cuda.device_count() if device.type == "cuda" else 2
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run([*launcher, f"--nproc-per-node={ranks}", SCRIPTS / script, *map(str, arguments)], check=True)
 
 
 def main():
-    checks = {check.__name__: check for check in (kernels, attention, stage, apex, job, table)}
+    checks = {check.__name__: check for check in (kernels, attention, stage, apex, job, speed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="*", default=list(checks), help="default: all")
-    parser.add_argument("--minutes", type=int, default=8, help="stop after this long; default: 8")
+    parser.add_argument("--minutes", type=int, default=30, help="stop after this long; default: 30")
     parser.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.checks) - set(checks):
@@ -228,7 +232,7 @@ def main():
         signal.SIGALRM, lambda *_: sys.exit(f"Stopped after {arguments.minutes} minutes; failed so far: {failed}")
     )
     signal.alarm(60 * arguments.minutes)
-    for name in arguments.checks:
+    for name in [name for name in arguments.checks if not (arguments.cpu and name == "speed")]:
         print(f"{name}: {checks[name].__doc__}", flush=True)
         began = time.monotonic()
         torch.manual_seed(0)

@@ -2,5 +2,5 @@
 extends: 8b-ntp
 model: {dim: 3072, layers: 28, heads: 24, kv_heads: 8, ffn_dim: 8192, tie_embeddings: true}
 train: {tokens: 250e9}
-parallel: {dp: 32, tp: 2, pp: 1}
+parallel: {dp: 64, zero: 1}
 checkpoint: {keep_every: 10000}

@@ -2,4 +2,3 @@
 extends: 8b-fsp_revlm
 teacher:
   model: {dim: 2560, layers: 20, heads: 20, kv_heads: 4, ffn_dim: 7168}
-  parallel: {pp: 1}

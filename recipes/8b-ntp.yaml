@@ -22,7 +22,7 @@ data:
       prepare: {<<: *llama3, sources: ["hf:HuggingFaceTB/finemath"], config: finemath-3plus}
 train: {tokens: 1e12, global_batch: 512, micro_batch: 1}
 optimizer: {lr: 3e-4, warmup_steps: 2000}
-parallel: {dp: 32, tp: 2, pp: 2, sequence: true}
-speed: {compile: true}
+parallel: {dp: 128, zero: 2, sequence: true}  # `--nodes` adds tensor ranks once there are more GPUs than rows
+speed: {compile: true, recompute: selective}
 validation: {every: 2000, rows: 512}
 checkpoint: {every: 250, keep: 2, keep_every: 25000}

@@ -14,9 +14,8 @@ from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders
 from megatron_ext.checkpoint.waiting import waiting
 from megatron_ext.config.loading import needs_teacher
 from megatron_ext.config.recipe import Recipe
+from megatron_ext.engine.backends import check_backends
 from megatron_ext.planning.blueprint import Blueprint
-from megatron_ext.planning.memory import MemoryModel, usable
-from megatron_ext.training.backends import check_backends
 from megatron_ext.training.job import check_before_data, plan_job, teacher_path, trained_teacher
 from megatron_ext.training.preparing import Pending, pending_data
 from megatron_ext.training.progress import in_bytes
@@ -78,8 +77,8 @@ class Needs:
             self._take(Path(each.run_dir), max(1, copies) * blueprint.checkpoint_bytes, "checkpoints")
             self._take(Path(each.run_dir), 4 * blueprint.parameters["total"], "checkpoints and the export")
             if self.site.gpu_gb and each.parallel.device == "cuda":
-                peak = max(rank.total for rank in MemoryModel(blueprint).by_rank(each.parallel))
-                if peak > usable(self.site.gpu_gb):
+                peak = self.site.estimator(blueprint).peak_bytes
+                if peak > self.site.estimator.hardware.usable_bytes:
                     raise InputError(
                         f"parallel: a rank would hold {in_bytes(peak)}, too much for GPUs of {self.site.gpu_gb:g} GB; "
                         "`foresight plan` lists layouts that fit"

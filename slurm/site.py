@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,9 @@ from megatron_ext.config.layers import read_yaml
 from megatron_ext.config.loading import parse_section
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.config.section import Count, Positive, Section, Size
+from megatron_ext.planning.estimate import Estimator
+from megatron_ext.planning.hardware import DEFAULT_GPU, load_hardware
+from megatron_ext.planning.layouts import on_gpus
 from megatron_ext.training.world import fit_to_world
 
 DEFAULT_FILE = "~/.config/foresight/site.yaml"
@@ -41,6 +45,7 @@ class Site(Section):
     partition: Line | None = None
     gpus_per_node: Count = 8
     ranks_per_node: Size | None = None  # by default one for each GPU
+    gpu: str = DEFAULT_GPU  # the table of constants by which a layout is chosen
     gpu_gb: Positive | None = None
     cpus_per_rank: Size = 8
     memory: Line | None = None
@@ -67,6 +72,11 @@ class Site(Section):
     def node_ranks(self) -> int:
         return self.ranks_per_node or self.gpus_per_node or 1
 
+    @cached_property
+    def estimator(self) -> Estimator:
+        hardware = load_hardware(self.gpu).with_memory(self.gpu_gb)
+        return Estimator(hardware.model_copy(update={"gpus_per_node": self.node_ranks}))
+
     def nodes(self, recipe: Recipe) -> int:
         return -(-recipe.parallel.ranks // self.node_ranks)
 
@@ -79,7 +89,11 @@ class Site(Section):
                     f"--nodes: {nodes} x {self.node_ranks} ranks are no multiple of parallel.tp x parallel.pp "
                     f"({layout.tp} x {layout.pp}); change one"
                 )
-            layout = layout.model_copy(update={"dp": int(dp)})
+            if self.gpus_per_node and layout.device != "cpu":
+                recipe = on_gpus(recipe, nodes * self.node_ranks, self.estimator)
+            else:
+                recipe = recipe.changed(parallel={"dp": int(dp)})
+            layout = recipe.parallel
         if layout.device == "cuda" and not self.gpus_per_node:
             raise InputError("parallel.device: the site has no GPUs; use cpu, or set the site's gpus_per_node")
         if layout.ranks > self.node_ranks and (layout.ranks % self.node_ranks or self.node_ranks % layout.tp):
@@ -87,7 +101,7 @@ class Site(Section):
                 f"parallel: dp {layout.replicas} x tp {layout.tp} x pp {layout.pp} does not fit nodes of "
                 f"{self.node_ranks} ranks; it must fill whole nodes, and tp must divide a node"
             )
-        return fit_to_world(recipe.model_copy(update={"parallel": layout}), layout.ranks, self.gpus_per_node)
+        return fit_to_world(recipe, layout.ranks, self.gpus_per_node)
 
 
 def load_site(file: Path | None) -> Site:

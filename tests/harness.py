@@ -104,9 +104,7 @@ def trainer_for(job):
 def on_ranks(size, function, *arguments):
     """Each rank's result."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["megatron_ext.training.loop", "streaming", "deepspeed.runtime.zero.muon.muon_optimizer", "pytest"]
-    )
+    context.set_forkserver_preload(["megatron_ext.training.loop", "streaming", "pytest"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_rank, args=(rank, size, folder, function, arguments)) for rank in range(size)]
         try:

@@ -11,6 +11,7 @@ import torch
 from harness import TESTS, Job, assert_close, read_tensors, train
 from reference import Document, Reference, documents_of, llama
 
+from data_pipeline.writing import write_dataset
 from megatron_ext.model.config import LlamaConfig
 from megatron_ext.objectives import Context
 from megatron_ext.objectives.mtp_skip import MtpSkip
@@ -55,12 +56,24 @@ CASES |= {name: f"{MAIN} {option}" for name, option in OPTIONS.items()} | {
     "together": f"{CASES['all']} {TOGETHER} model.layers=5 parallel.split=[1,2,1,1]",
     "together-bf16-tied": f"{CASES['all-bf16-clipped-tied']} {TOGETHER} speed.recompute=layer speed.compile=false",
 }
+LEVELS = {
+    "all-clipped-tied": f"{CASES['all']} train.clip=0.3 model.tie_embeddings=true",
+    "main-bf16": CASES["main-bf16"],
+    "main-recomputed": f"{MAIN} parallel.sequence=true speed.recompute=layer",
+}
+CASES |= {f"zero{n}-{name}": f"{case} parallel.zero={n}" for n in (1, 2, 3) for name, case in LEVELS.items()}
+CASES |= {
+    "zero3-compiled": f"{CASES['plug-in']} {OPTIONS['selective']} {OPTIONS['compiled']} parallel.zero=3",
+    "chunks": f"{CASES['all']} speed.chunk_tokens=5 train.micro_batch=2",  # rows of 16 span several, unevenly
+}
+AT_EACH_LEVEL = [case for case in CASES if case.startswith("zero")]
 EVERYWHERE = ["main", "main-clipped-tied"]
 EACH = [*ALONE, "variants", "plug-in", "main-bf16"]
 LAYOUTS = {
     "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev"]),
     "dp2": ("parallel.dp=2", EVERYWHERE),
-    "tp2": ("parallel.tp=2", EVERYWHERE),
+    "tp2": ("parallel.tp=2", [*EVERYWHERE, "chunks"]),
+    "dp3-tp2": ("parallel.dp=3 parallel.tp=2 train.global_batch=6", AT_EACH_LEVEL),
     "pp2": ("parallel.pp=2", ["ntp", *EVERYWHERE]),
     "pp3": ("parallel.pp=3 model.layers=7", EVERYWHERE),
     "tp2-pp2": ("parallel.tp=2 parallel.pp=2", EACH),
@@ -72,14 +85,15 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, row_data, teacher_run):
+def trained(tmp_path_factory, row_data, teacher_run, tokenizer, rows):
+    write_dataset(six_rows := tmp_path_factory.mktemp("six-rows"), tokenizer, rows[:6], rows[:5])
+
     @functools.cache
     def jobs_at(layout):
         settings, cases = LAYOUTS[layout]
-        common = f"{settings} teacher.path={teacher_run}"
+        common, data = f"{settings} teacher.path={teacher_run}", six_rows if "dp3" in layout else row_data
         jobs = {
-            case: Job(tmp_path_factory.mktemp(f"{layout}-{case}"), row_data, f"{common} {CASES[case]}")
-            for case in cases
+            case: Job(tmp_path_factory.mktemp(f"{layout}-{case}"), data, f"{common} {CASES[case]}") for case in cases
         }
         with contextlib.suppress(AssertionError):  # the cases that did not finish fail by themselves
             train(*jobs.values())
@@ -107,9 +121,10 @@ def second_gradients(job):
 def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
     job = trained(layout)[case]
     recipe, line, weights = job.recipe(), job.metrics()[1], job.tensors(step=1)
+    documents = documents_of(rows[: recipe.train.global_batch])
     exact = recipe.train.precision == "fp32"
     computed_with = weights if exact else {name: weight.bfloat16().float() for name, weight in weights.items()}
-    figures, gradients = reference_for(job, computed_with, teacher_run, 2).run(documents_of(rows))
+    figures, gradients = reference_for(job, computed_with, teacher_run, 2).run(documents)
 
     logged = {key: value for key, value in line.items() if key.startswith("loss")}
     assert logged == pytest.approx(figures, rel=1e-5 if exact else 2**-7)

@@ -23,7 +23,7 @@ def _logit_shards(job, rows):
     stage, seen = trainer.stage, []
     if stage.last:
         stage.model.norm.register_forward_hook(lambda *call: seen.append(call[2] @ stage.head.weight.T))
-    trainer.evaluate([(row[None],) for row in rows], 0, Tally())
+    trainer.engine.evaluate([(row[None],) for row in rows], 0, Tally())
     return torch.cat(seen) if seen else None
 
 

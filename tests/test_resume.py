@@ -67,6 +67,7 @@ def _weights_after_20_steps_and_a_resume(job):
             trainer.close()
             torch.distributed.barrier()
             trainer = trainer_for(job)
+    trainer.engine.model.gather()
     return {(place.name, place.offset): place.parameter.detach().clone() for place in placements(trainer.stage)}
 
 

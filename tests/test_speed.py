@@ -18,17 +18,22 @@ from data_pipeline.errors import InputError
 from megatron_ext.bench.measure import peak_bytes
 from megatron_ext.bench.table import choose
 from megatron_ext.bench.workloads import Workload
-from megatron_ext.model.config import LlamaConfig, Speed
-from megatron_ext.model.documents import documents_in
+from megatron_ext.engine.backends import settled
+from megatron_ext.model.batch import Batch
+from megatron_ext.model.config import LlamaConfig, Shape, Speed
+from megatron_ext.model.documents import attention_costs, documents_from, documents_in
 from megatron_ext.model.norm import RmsNorm
 from megatron_ext.objectives.registry import BUILT_IN
+from megatron_ext.objectives.tally import Tally
 from megatron_ext.parallel.stages import Cost, Route, Split
+from megatron_ext.parallel.tensor import TensorGroup
 from megatron_ext.planning.blueprint import Blueprint
-from megatron_ext.planning.tracing import trace
+from megatron_ext.planning.hardware import load_hardware
+from megatron_ext.planning.tracing import Recorder
 
 CPU = torch.device("cpu")
 SMALL = Workload(
-    LlamaConfig(dim=64, layers=4, heads=4, vocab_size=3001), {}, 2, 64, CPU, torch.float32, Speed(attention="sdpa")
+    LlamaConfig(dim=64, layers=4, heads=4, vocab_size=3001), {}, 2, 64, CPU, "fp32", Speed(attention="sdpa")
 )
 
 
@@ -41,20 +46,51 @@ def test_attention_by_documents_equals_a_mask(lengths):
     expected = F.scaled_dot_product_attention(
         *(each.transpose(0, 1) for each in inputs), mask, enable_gqa=True
     ).transpose(0, 1)
-    ours, upstream = documents_in(positions[None])(*inputs, None), torch.randn_like(expected)
+    ours, upstream = documents_from(positions[None] == 0, "sdpa", CPU)(*inputs, None), torch.randn_like(expected)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(
         torch.autograd.grad(ours, inputs, upstream), torch.autograd.grad(expected, inputs, upstream)
     )
 
 
-def test_pytorchs_variable_length_kernel_takes_our_call():
-    """It runs only on CUDA. The meta device checks its arguments, in the installed version of torch."""
-    documents = documents_in(torch.tensor([[0, 1, 2, 0], [0, 0, 1, 2]]), "varlen")
-    assert (documents.offsets.tolist(), documents.longest) == ([0, 3, 4, 5, 8], 3)
-    inputs = [torch.empty(8, heads, 16, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+def test_a_run_of_padding_is_one_sequence_and_pytorchs_kernel_takes_our_call():
+    """The kernel runs only on CUDA. The meta device checks its arguments, in the installed version of torch."""
+    positions = torch.tensor([[0, 1, 2, 0, 0, 0], [0, 0, 0, 0, 1, 0]])
+    labels = torch.tensor([[5, 5, -1, -1, -1, -1], [-1, -1, 5, 5, -1, -1]])  # the second row's third token has its own
+    batch = Batch(positions, positions, labels)
+    documents = documents_in(batch, "varlen", CPU)
+    assert (documents.offsets.tolist(), documents.longest) == ([0, 3, 6, 8, 9, 11, 12], 3)
+    assert attention_costs(batch).tolist() == [6 + 6, 3 + 1 + 3 + 1]
+    inputs = [torch.empty(12, heads, 16, device="meta", dtype=torch.bfloat16).requires_grad_() for heads in (4, 2, 2)]
     replace(documents, offsets=documents.offsets.to("meta"))(*inputs, None).sum().backward()
     assert [each.grad.shape[1] for each in inputs] == [4, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("installed", "major", "asked", "chosen"),
+    [
+        ([], 9, "auto", "varlen"),
+        (["flash_attn"], 9, "auto", "flash2"),
+        (["flash_attn_4"], 9, "auto", "flash4"),
+        (["flash_attn_4"], 8, "auto", "varlen"),
+        (["flash_attn", "flash_attn_3", "flash_attn_4"], 9, "flash", "flash3"),
+        (["flash_attn", "flash_attn_3", "flash_attn_4"], 10, "auto", "flash4"),
+        (["flash_attn", "flash_attn_3"], 9, "flash2", "flash2"),
+        (["flash_attn_4"], 9, "flash2", None),
+    ],
+)
+def test_flash_attentions_versions_are_told_apart(tmp_path, monkeypatch, installed, major, asked, chosen):
+    for name in installed:
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100")
+    arguments = Speed(attention=asked), torch.device("cuda"), torch.bfloat16, [Shape(dim=128, layers=1, heads=1)]
+    if chosen is None:
+        with pytest.raises(InputError, match="flash2 is not installed"):
+            settled(*arguments)
+    else:
+        assert settled(*arguments).attention == chosen
 
 
 def test_our_norms_backward_pass_is_right():
@@ -76,8 +112,16 @@ def test_a_micro_batch_never_waits_for_the_device(tmp_path, row_data):
     """On the meta device, reading any tensor's value raises."""
     everything = " ".join(f"objectives.{kind.name}=on" for kind in BUILT_IN)
     blueprint = Blueprint.of(Job(tmp_path, row_data, f"{everything} train.precision=bf16").recipe())
-    stage = blueprint.build(Route(1, 2), Split(*[[range(1), range(1, 4)]] * 2), tp=2, sequence=True)
-    assert stage.teacher.model.layers and trace(stage, 2, 16, torch.bfloat16, 32).peak
+    stage = blueprint.changed(parallel={"sequence": True}).build(
+        Route(1, 2), Split(*[[range(1), range(1, 4)]] * 2), TensorGroup(0, 2)
+    )
+    for unit in stage.units():
+        unit.module.bfloat16()
+    hidden, rows, states = stage.received(2, torch.device("meta"))
+    with Recorder(load_hardware("h100"), Speed(), lambda _: range(2)):  # which answers what a step reads at its start
+        stage.begin_round([(rows,)], 1, Tally())
+    stage((hidden.requires_grad_(), rows, states), 1).backward()
+    assert stage.teacher.model.layers and hidden.grad is not None
 
 
 @given(st.integers(1, 4), st.booleans(), st.integers(0, 30), st.integers(0, 20), st.integers(0, 30))
@@ -125,6 +169,8 @@ def test_recomputing_saves_memory():
         ("speed.attention=flash", "pip install flash-attn|needs a GPU"),
         ("speed.optimizer=apex", "PyPI's `apex` is another project|needs a GPU"),
         ("speed.attention=varlen", "needs a GPU"),
+        ("parallel.pp=2 parallel.zero=2", "level 2 does not run under a pipeline"),
+        ("parallel.zero=4", "less than or equal to 3"),
         ("parallel.pp=2 parallel.split=[1,2]", "2 numbers, one for each stage, that add up to 4"),
         ("parallel.pp=3 parallel.schedule=dualpipev", "6 stages are more than model.layers; use 2"),
         ("parallel.pp=2 parallel.schedule=dualpipev train.micro_batch=4", "2 x pp micro-batches"),

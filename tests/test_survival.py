@@ -222,7 +222,7 @@ def test_a_plug_ins_untrained_parameters_come_back_after_a_resume(tmp_path, text
 
 def _timeouts(job):
     trainer = trainer_for(job)
-    groups = trainer.mesh.data_group, trainer.engine.deepspeed.grid.get_data_parallel_group()
+    groups = trainer.mesh.replica_group, trainer.engine.deepspeed.grid.get_data_parallel_group()
     return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
 
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_ext.kernels.attention import cached_attention, sdpa
 from megatron_ext.model.attention import Geometry
 from megatron_ext.model.config import Shape
 
@@ -24,32 +24,39 @@ class Window:
 
 
 class Cache:
-    def __init__(self, config: Shape, rows: int, capacity: int, like: Tensor) -> None:
+    def __init__(self, config: Shape, rows: int, capacity: int, like: Tensor, backend: str = "sdpa") -> None:
+        self.backend = backend
         table = Geometry.of(torch.arange(capacity, device=like.device)[None], config)
         self.cos, self.sin = (each.expand(rows, *each.shape) for each in (table.cos, table.sin))
         self.columns = torch.arange(capacity, device=like.device)
-        shape = rows, config.kv_heads, capacity, config.head_size
-        # Zeros, since a masked NaN would still spoil its row.
-        self.layers: dict[nn.Module, list[Tensor]] = defaultdict(lambda: [like.new_zeros(shape) for _ in range(2)])
+        heads, size = config.kv_heads, config.head_size
+
+        def allocate() -> Tensor:
+            """[rows, capacity, heads, size], laid out as the kernel wants. Zeros: a masked NaN would spoil its row."""
+            if backend == "sdpa":
+                return like.new_zeros(rows, heads, capacity, size).transpose(1, 2)
+            return like.new_zeros(rows, capacity, heads, size)
+
+        self.layers: dict[nn.Module, list[Tensor]] = defaultdict(lambda: [allocate(), allocate()])
 
     def geometry(self, window: Window) -> Geometry:
         """Attention with it stores the window's keys and values, and reads each row up to each position."""
-        rows, width, mask = len(window.starts), window.width, None
+        rows, width, mask, lengths = len(window.starts), window.width, None, None
         from_the_start = window.positions is None and window.stop == width
-        if window.positions is not None:
+        if self.backend != "sdpa" and min(window.starts) >= 0:  # only a mask can make positions stand for 0
+            lengths = self.columns.new_tensor(window.starts, dtype=torch.int32) + width
+        elif window.positions is not None:
             mask = self.columns[: window.stop] <= window.positions[:, None, :, None]
         elif width > 1 and not from_the_start:
             mask = self.columns[: window.stop] <= self.columns[window.index[1], None]
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, layer: nn.Module) -> Tensor:
-            stored = []
-            for buffer, new in zip(self.layers[layer], (keys, values), strict=True):
-                buffer.transpose(1, 2)[window.index] = new.view(rows, width, *new.shape[1:])
-                stored.append(buffer[:, :, : window.stop])
-            heads = queries.view(rows, width, *queries.shape[1:]).transpose(1, 2)
-            mixed = F.scaled_dot_product_attention(
-                heads, stored[0], stored[1], mask, is_causal=from_the_start, enable_gqa=True
-            )
-            return mixed.transpose(1, 2)
+            queries, stored = queries.view(rows, width, *queries.shape[1:]), self.layers[layer]
+            for buffer, new in zip(stored, (keys, values), strict=True):
+                buffer[window.index] = new.view(rows, width, *new.shape[1:])
+            if lengths is not None:
+                return cached_attention(self.backend, queries, stored[0], stored[1], lengths)
+            keys, values = (buffer[:, : window.stop].transpose(1, 2) for buffer in stored)
+            return sdpa(queries.transpose(1, 2), keys, values, mask, causal=from_the_start).transpose(1, 2)
 
         return Geometry(self.cos[window.index].flatten(0, 1), self.sin[window.index].flatten(0, 1), attend)

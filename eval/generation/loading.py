@@ -16,6 +16,8 @@ from megatron_ext.checkpoint.boxes import TensorFiles
 from megatron_ext.checkpoint.export import ABOUT, FREQUENT, HEADS, tokenizer_of
 from megatron_ext.checkpoint.hugging_face import open_weights, read_config, read_fields
 from megatron_ext.checkpoint.store import WEIGHT, load_weights
+from megatron_ext.config.loading import read_resolved
+from megatron_ext.engine.backends import attention_backends
 from megatron_ext.model.config import LlamaConfig
 from megatron_ext.model.llama import Llama
 from megatron_ext.objectives.base import Context, Corpus, Drafter
@@ -31,6 +33,7 @@ class Network:
     head: Tensor  # [V, D]
     drafter: Drafter | None = None
     draft_tokens: Tensor | None = None  # the part of the vocabulary that drafts come from, if not all of it
+    attention: str = "sdpa"
 
     @cached_property
     def draft_head(self) -> Tensor:
@@ -52,6 +55,7 @@ class Source:
     prefix: str  # of the tensors' names
     objectives: dict[str, dict[str, Any]]
     frequent: list[int]  # tokens, the commonest first
+    attention: str = "auto"  # a run's `speed.attention`
 
     @classmethod
     def of(cls, model: Model) -> "Source":
@@ -63,6 +67,7 @@ class Source:
             return cls(
                 run.model, run.seq_len, run.export_dtype, tokenizer, saved.bos, frozenset([saved.eos]),
                 files, files, WEIGHT, run.objectives, frequent,
+                read_resolved(model.run / "recipe.yaml").speed.attention if model.run else "auto",
             )  # fmt: skip
         folder = model.folder
         config, fields, weights = read_config(str(folder)), read_fields(str(folder)), open_weights(folder)
@@ -93,7 +98,10 @@ class Source:
             head = self.weights.read(name, dtype).to(device)
         restricted = drafter and 0 < draft_vocabulary <= min(len(self.frequent), len(head) - 1)
         tokens = torch.tensor(self.frequent[:draft_vocabulary], device=device) if restricted else None
-        return Network(llama, head, drafter.to(device, dtype) if drafter else None, tokens)
+        # Left to us, PyTorch's own kernel: a step of decoding is too small to repay FlashAttention 4's compilation.
+        usable, wanted = attention_backends(device, dtype, [self.config]), self.attention.replace("auto", "varlen")
+        attention = next((name for name in usable if name.startswith(wanted)), "sdpa")
+        return Network(llama, head, drafter.to(device, dtype) if drafter else None, tokens, attention)
 
     def drafter(self, name: str | None, plugins: list[Path]) -> Drafter | None:
         """By default, the one that can draft furthest."""

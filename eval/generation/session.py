@@ -22,7 +22,7 @@ class Session:
         self.network, self.rule, self.device = network, rule, network.head.device
         self.lengths, capacity = list(map(len, prompts)), max(map(len, prompts)) + room + 1
         self.tokens = torch.tensor([prompt + [0] * (capacity - len(prompt)) for prompt in prompts], device=self.device)
-        self.cache = Cache(network.llama.config, len(prompts), capacity, network.head)
+        self.cache = Cache(network.llama.config, len(prompts), capacity, network.head, network.attention)
         self.has_history = bool(network.drafter and network.drafter.attends)
         # The trunk and the final states, which the drafter reads.
         shape = len(prompts), capacity, network.head.shape[1]

@@ -32,7 +32,7 @@ class ModelPlayer:
         else:
             window, self.cache = (
                 Window([0] * len(texts), max(lengths), head.device),
-                Cache(llama.config, len(texts), self.capacity, head),
+                Cache(llama.config, len(texts), self.capacity, head, self.network.attention),
             )
         self.last = list(map(list, texts))
         new = [[self.ids[word] for word in text[start:]] for text, start in zip(texts, window.starts, strict=True)]

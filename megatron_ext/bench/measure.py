@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Work = Callable[[], object]
-PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
+PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm")
 
 
 def best_seconds(works: Mapping[str, Work], device: torch.device, repeats: int) -> dict[str, float]:

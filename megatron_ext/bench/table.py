@@ -12,11 +12,12 @@ from data_pipeline.errors import InputError
 
 from ..config.section import suggest
 from ..devices import hardware
+from ..engine.backends import settled
+from ..engine.spec import Precision
 from ..model.config import LlamaConfig, Speed
 from ..objectives.combined import Chosen
 from ..objectives.ntp import NextToken
 from ..objectives.registry import Registry
-from ..training.backends import settled
 from .measure import Work, best_seconds, floor_of, peak_bytes
 from .workloads import Workload, alone
 
@@ -49,7 +50,8 @@ def workload_from(arguments: Namespace) -> Workload:
         raise InputError("--device: no GPU is visible; use cpu")
     cuda = arguments.device == "cuda" or (arguments.device is None and torch.cuda.is_available())
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
-    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[arguments.precision or ("bf16" if cuda else "fp32")]
+    precision: Precision = arguments.precision or ("bf16" if cuda else "fp32")
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
     model, rows, seq_len = SIZES[arguments.size or ("1.3b" if cuda else "small")]
     model = model.model_copy(
         update={key: value for key in ("layers", "vocab_size") if (value := getattr(arguments, key))}
@@ -58,7 +60,7 @@ def workload_from(arguments: Namespace) -> Workload:
     rows, seq_len, speed = arguments.rows or rows, arguments.seq_len or seq_len, settled(speed, device, dtype, [model])
     if arguments.horizon >= seq_len:
         raise InputError(f"--horizon: rows have only {seq_len} tokens; lower it")
-    return Workload(model, {}, rows, seq_len, device, dtype, speed, micro_batches=arguments.micro_batches)
+    return Workload(model, {}, rows, seq_len, device, precision, speed, micro_batches=arguments.micro_batches)
 
 
 def choose(names: str, horizon: int) -> Chosen:
@@ -79,7 +81,7 @@ def describe(workload: Workload) -> str:
     model, speed, device = workload.model, workload.speed, workload.device
     return (
         f"{model.layers} layers of width {model.dim}, vocabulary {model.vocab_size:,}, {workload.rows} rows of "
-        f"{workload.seq_len:,}, {str(workload.dtype).removeprefix('torch.')}, on {hardware(device)} "
+        f"{workload.seq_len:,}, {workload.precision}, on {hardware(device)} "
         f"with torch {torch.__version__}; attention by {speed.attention}, "
         f"losses by {speed.losses}{', compiled' * speed.compile}"
     )

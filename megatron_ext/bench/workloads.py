@@ -4,22 +4,26 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from ..engine.spec import ModelSpec, Precision
+from ..engine.stage import Stage, Unit
 from ..model.attention import Geometry
 from ..model.batch import NO_LABEL, Batch, ahead
 from ..model.config import LlamaConfig, Speed
-from ..model.documents import documents_in
-from ..objectives.base import Context, Corpus, States
+from ..objectives.base import States
 from ..objectives.combined import Chosen
-from ..objectives.cost import cost_of
 from ..objectives.tally import Tally
+from ..parallel.mesh import Mesh
 from ..parallel.stages import Cost, Route, Split
 from ..parallel.tensor import TensorGroup
-from ..training.stage import Stage
 from .measure import Work
+
+if TYPE_CHECKING:
+    from ..engine.pipeline import Engine
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Workload:
     rows: int
     seq_len: int
     device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     speed: Speed
     online_teacher: bool = True  # where an objective reads one; it has the model's shape
     micro_batches: int = 1  # of a whole step
@@ -39,10 +43,24 @@ class Workload:
         return any("teacher" in kind.reads for kind, _ in self.chosen.values())
 
     @property
-    def cost(self) -> Cost:
-        return cost_of(
-            self.model, self.chosen, self.seq_len, self.model if self.reads_teacher and self.online_teacher else None
+    def spec(self) -> ModelSpec:
+        teacher = self.model if self.reads_teacher else None
+        return ModelSpec(
+            self.model,
+            self.chosen,
+            self.seq_len,
+            self.precision,
+            teacher=teacher,
+            stored_states=not self.online_teacher,
         )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.spec.dtype
+
+    @property
+    def cost(self) -> Cost:
+        return self.spec.cost
 
     def batch(self) -> Batch:
         """Each row is one document, as the FLOP convention and a plain causal model have it."""
@@ -52,18 +70,12 @@ class Workload:
         return Batch(tokens, positions, torch.where(ahead(positions, 1) > 0, ahead(tokens, 1), NO_LABEL), 1)
 
     def build(self, route: Route, split: Split) -> Stage:
-        corpus, width = Corpus.uniform(self.model.vocab_size, self.seq_len), self.model.dim * self.reads_teacher
-        context = Context(self.model, TensorGroup(), 0, width, corpus, self.speed)
-        stage = Stage(context, self.chosen, route, split, self.device)
-        modules: list[nn.Module] = [stage]
-        if self.cost.teacher_layers:
-            modules.append(stage.add_teacher(self.model, None).model)
-        for module in modules:
-            for matrix in (parameter for parameter in module.parameters() if parameter.ndim == 2):
-                nn.init.normal_(matrix, std=0.02)
-            module.to(self.dtype)
-        if stage.last:
-            stage.begin_round([(self.batch().pack(),)], 1, Tally())
+        with self.device:
+            stage = Stage(self.spec, self.speed, route, split, TensorGroup())
+        for unit in stage.units():
+            _fill(unit)
+            unit.module.to(self.device, self.dtype)
+        stage.begin_round([(self.batch().pack(),)], 1, Tally())
         return stage
 
     def states(self) -> Tensor:
@@ -73,7 +85,7 @@ class Workload:
         """The head and the objectives, forward and backward, from the last layer's states."""
         stage, batch = self.build(Route(), Split([range(0)], [range(0)])), self.batch()
         trunk, final, embedding = inputs = [self.states().requires_grad_() for _ in range(3)]
-        documents = documents_in(batch.positions.cpu(), self.speed.attention, self.device)
+        documents = stage.documents[0][0]
         extras = {"embedding": embedding, "teacher": self.states()}
         states = States(trunk, final, Geometry.of(batch.positions, self.model, documents), extras)
 
@@ -85,38 +97,39 @@ class Workload:
 
         return work
 
-    def stage(self, route: Route | None = None) -> Work:
+    def stage(self, route: Route | None = None, split: Split | None = None) -> Work:
         """One micro-batch, forward and backward, through one rank of a pipeline: by default, of one stage."""
         route = route or Route()
-        stage = self.build(route, self.cost.split(route))
+        stage = self.build(route, split or self.cost.split(route))
         micro_batch = self._micro_batch(carrying=self.reads_teacher and not (route.first and self.online_teacher))
         inputs = micro_batch if route.first else (self.states().requires_grad_(), *micro_batch)
         upstream = None if route.last else self.states()
 
         def work() -> None:
-            stage.expect([micro_batch])
+            stage.begin_round([micro_batch], 1, Tally())
             outputs = stage(inputs, route.rank)
             (outputs if route.last else outputs[0]).backward(upstream)
             stage.zero_grad()
 
         return work
 
-    @contextmanager
-    def step(self) -> Iterator[Work]:
-        """Through DeepSpeed, with clipping and AdamW. The process must have joined a group of its own: see `alone`."""
+    def engine(self) -> "Engine":
+        """The process must have joined a group of its own: see `alone`."""
         from ..config.recipe import Optimizer, Train
-        from ..parallel.mesh import Mesh
-        from ..training.engine import Engine
+        from ..engine.pipeline import Engine
 
         stage = self.build(Route(), self.cost.split(Route()))
+        train = Train(global_batch=self.rows * self.micro_batches, micro_batch=self.rows, precision=self.precision)
+        return Engine(stage, Mesh.create(1, 1, 1, self.device), train, Optimizer(), 1, fill=lambda _: None)
+
+    @contextmanager
+    def step(self) -> Iterator[Work]:
+        """Through DeepSpeed, with clipping and AdamW."""
+        engine = self.engine()
         batches = [self._micro_batch(carrying=self.reads_teacher and not self.online_teacher)] * self.micro_batches
-        sizes = {"global_batch": self.rows * self.micro_batches, "micro_batch": self.rows}
-        train = Train.model_validate(sizes | {"precision": "bf16" if self.dtype == torch.bfloat16 else "fp32"})
-        engine = Engine(stage, Mesh.create(1, 1, 1, self.device), train, Optimizer())
 
         def work() -> None:
-            stage.begin_round(batches, 1, Tally(), engine.loss_scale)
-            engine.train(batches, lr=1e-6)
+            engine.train(batches, 1, Tally(), lr=1e-6)
 
         try:
             yield work
@@ -125,6 +138,12 @@ class Workload:
 
     def _micro_batch(self, carrying: bool) -> tuple[Tensor, ...]:
         return self.batch().pack(), *([self.states().view(torch.uint8)] if carrying else [])
+
+
+def _fill(unit: Unit) -> None:
+    for parameter in unit.module.parameters():
+        if parameter.ndim == 2:
+            nn.init.normal_(parameter, std=0.02)
 
 
 @contextmanager

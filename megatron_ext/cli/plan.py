@@ -1,77 +1,73 @@
 """`foresight plan`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from tabulate import tabulate
 
 from data_pipeline.errors import InputError
 
-from ..config.checks import check_recipe
-from ..config.loading import load_base
-from ..config.recipe import Parallel, Recipe
+from ..config.loading import load_base, load_tree
+from ..config.recipe import Recipe
 from ..parallel.stages import Route
 from ..planning.blueprint import Blueprint
-from ..planning.layouts import busy_share, fitting_layouts
-from ..planning.memory import MemoryModel, usable
-from ..training.job import check_before_data, teacher_path
+from ..planning.estimate import Estimate, Estimator
+from ..planning.hardware import Hardware, load_hardware
+from ..planning.layouts import LAYOUT_KEYS, ranked_layouts
 from ..training.progress import in_bytes
+from ..training.study import load_study
+from .estimating import blueprint_for, describe_basis, describe_layout, seconds_rows
 
 
 def plan(arguments: Namespace) -> None:
-    if arguments.utilisation > 100:
+    if (arguments.utilisation or 0) > 100:
         raise InputError("--utilisation is a percentage, so 100 at most")
-    recipe = load_base(arguments.recipe, arguments.overrides)
-    gpus = arguments.gpus or recipe.parallel.ranks
-    check_before_data(recipe := _on_gpus(recipe, gpus))
-    student = Blueprint.of(recipe, None, arguments.vocab_size, arguments.seq_len)
-    stages = {"The model": student}
-    if student.teacher and not teacher_path(recipe):
-        stages = {"Stage 1, the reverse model": student.stage_one(), "Stage 2, the student": student}
-
-    memories, hours = {title: MemoryModel(blueprint) for title, blueprint in stages.items()}, 0.0
-    for title, blueprint in stages.items():
-        print(f"{title}\n")
-        hours += _say_sizes(blueprint, arguments.tflops * arguments.utilisation / 100)
-        _say_ranks(memories[title], arguments.gpu_gb)
-    rate = f"{arguments.utilisation}% of {arguments.tflops} TFLOP/s"
-    print(f"In all: {hours:,.0f} GPU-hours at {rate}, or {hours / gpus / 24:,.1f} days on {gpus} GPUs\n")
-
+    hardware = load_hardware(arguments.gpu).with_memory(arguments.gpu_gb)
+    estimator = Estimator(hardware := hardware.scaled_to(arguments.tflops or hardware.peak_tflops))
+    job = blueprint_for(load_base(arguments.recipe, arguments.overrides), arguments, estimator)
+    print(describe_basis(hardware, job.recipe), end="\n\n")
+    if "sweep" in load_tree(arguments.recipe, arguments.overrides):
+        hours = _print_study(job, arguments, estimator)
+    else:
+        hours = 0
+        for title, phase in job.phases().items():
+            print(f"{title}\n")
+            hours += (spent := _gpu_hours(estimator(phase), hardware, arguments.utilisation))
+            _print_sizes(phase, spent)
+            _print_ranks(estimator(phase), hardware)
+    gpus = job.recipe.parallel.ranks
+    rate = f" at {arguments.utilisation}% of {hardware.peak_tflops:g} TFLOP/s" if arguments.utilisation else ""
+    print(f"In all: {hours:,.0f} GPU-hours{rate}, or {hours / gpus / 24:,.1f} days on {gpus} GPUs\n")
     if arguments.layouts > 0:
-        _say_layouts(list(memories.values())[-1], gpus, arguments)
+        _print_layouts(job, gpus, estimator, arguments.layouts)
 
 
-def _say_layouts(memory: MemoryModel, gpus: int, arguments: Namespace) -> None:
-    fits = fitting_layouts(memory, gpus, arguments.gpu_gb)
-    if not fits:
-        print(f"No layout fits {gpus} GPUs of {arguments.gpu_gb} GB; try more --gpus, or a smaller train.micro_batch.")
-        return
-    print(
-        f"Layouts that fit {gpus} GPUs of {arguments.gpu_gb} GB. Useful time leaves out traffic, which grows with tp.\n"
+def _gpu_hours(estimate: Estimate, hardware: Hardware, mfu_percent: int | None) -> float:
+    if mfu_percent is None:
+        return estimate.gpu_hours
+    flops = estimate.blueprint.cost.total * (estimate.blueprint.tokens or 0)
+    return flops / (hardware.peak_tflops * 1e10 * mfu_percent) / 3600
+
+
+def _print_study(base: Blueprint, arguments: Namespace, estimator: Estimator) -> float:
+    """Print a line for each run, a shared teacher being one, and return their GPU-hours."""
+    study = load_study(
+        arguments.recipe, arguments.overrides, lambda each: blueprint_for(each, arguments, estimator).recipe
     )
-    rows = [
-        (_keys(fit.layout, fit.recompute), in_bytes(fit.memory), f"{fit.busy:.0%}") for fit in fits[: arguments.layouts]
-    ]
-    print(tabulate(rows, ["keys", "memory", "useful time"]))
+    rows, total = [], 0.0
+    for recipe, teacher in study.runs:
+        blueprint = Blueprint.of(recipe, teacher, base.model.vocab_size, base.seq_len, base.dataset_rows)
+        estimate = estimator(blueprint)
+        total += (hours := _gpu_hours(estimate, estimator.hardware, arguments.utilisation))
+        name, speed = Path(recipe.run_dir).relative_to(study.base.run_dir), estimate.tokens_per_second_per_gpu
+        cost = f"{hours:,.2f}" if blueprint.steps is not None else "unknown until the data is made"
+        rows.append((name, describe_layout(recipe), _verdict(estimate, estimator.hardware), f"{speed:,.0f}", cost))
+    print(tabulate(rows, ["run", "layout", "memory", "tokens/s/GPU", "GPU-hours"], disable_numparse=True), end="\n\n")
+    return total
 
 
-def _on_gpus(recipe: Recipe, gpus: int) -> Recipe:
-    """The recipe's own layout, with as many replicas as fill the GPUs, if that works."""
-    layout = recipe.parallel
-    dp, rest = divmod(gpus, layout.tp * layout.pp)
-    if rest or not dp:
-        return recipe
-    resized = recipe.model_copy(update={"parallel": layout.model_copy(update={"dp": dp})})
-    try:
-        check_recipe(resized)
-    except InputError:
-        return recipe
-    return resized
-
-
-def _say_sizes(blueprint: Blueprint, tflops: float) -> float:
-    """Returns the GPU-hours."""
+def _print_sizes(blueprint: Blueprint, hours: float) -> None:
     cost, counts, train = blueprint.cost, blueprint.parameters, blueprint.recipe.train
-    hours = cost.total * (blueprint.tokens or 0) / (tflops * 1e12) / 3600
     heads = f", and {counts['objectives']:,} in the objectives" if counts["objectives"] else ""
     teacher = f", of which {cost.teacher_layers * cost.teacher_layer:.3g} the teacher's" if cost.teacher_layers else ""
     length = f"{blueprint.steps:,} steps, {blueprint.tokens:,} tokens" if blueprint.steps is not None else None
@@ -84,32 +80,61 @@ def _say_sizes(blueprint: Blueprint, tflops: float) -> float:
         "a checkpoint": f"{in_bytes(blueprint.checkpoint_bytes)}; up to {blueprint.checkpoints_kept} at a time",
     }
     print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True), end="\n\n")
-    return hours
 
 
-def _say_ranks(memory: MemoryModel, gpu_gb: float) -> None:
-    blueprint, layout = memory.blueprint, memory.blueprint.recipe.parallel
+def _print_ranks(estimate: Estimate, hardware: Hardware) -> None:
+    blueprint, layout = estimate.blueprint, estimate.blueprint.recipe.parallel
     split = blueprint.cost.split(layout.route, layout.split)
-    loads, ranks, rows = blueprint.cost.by_rank(split, layout.route), memory.by_rank(layout), []
-    for number, rank in enumerate(ranks):
+    loads, rows = blueprint.cost.by_rank(split, layout.route), []
+    for number, rank in enumerate(estimate.ranks):
         stages = Route(number, layout.pp, layout.route.folded).ours
         held = [_spans([each[stage] for stage in stages]) for each in (split.student, split.teacher)]
-        rows.append(
-            [number, *held, f"{loads[number] / sum(loads):.0%}", *map(in_bytes, [*vars(rank).values(), rank.total])]
-        )
-    print(tabulate(rows, ["pp rank", "layers", "teacher's", "work", *vars(ranks[0]), "memory"], disable_numparse=True))
-    imbalance, bubble = busy_share(blueprint, layout)
-    verdict = "fits" if max(rank.total for rank in ranks) <= usable(gpu_gb) else "does NOT fit"
+        sizes = map(in_bytes, [*vars(rank).values(), rank.total])
+        rows.append([number, *held, f"{loads[number] / sum(loads):.0%}", *sizes])
+    headings = ["pp rank", "layers", "teacher's", "work", *vars(estimate.ranks[0]), "memory"]
+    print(tabulate(rows, headings, disable_numparse=True), end="\n\n")
+    print(tabulate(seconds_rows(estimate.seconds), ["part", "seconds", "share"], disable_numparse=True))
     print(
-        f"\ndp {layout.replicas} x tp {layout.tp} x pp {layout.pp} {verdict} {gpu_gb:g} GB. The busiest rank has "
-        f"{imbalance:.2f}x the mean work, and the pipeline's bubble is {bubble:.0%}.\n"
+        f"\n{describe_layout(blueprint.recipe)}: {_verdict(estimate, hardware)}, and makes "
+        f"{estimate.tokens_per_second_per_gpu:,.0f} tokens a second for each GPU.\n"
     )
+
+
+def _print_layouts(job: Blueprint, gpus: int, estimator: Estimator, most: int) -> None:
+    fits, memory = ranked_layouts(job, gpus, estimator, LAYOUT_KEYS), estimator.hardware.memory_gb
+    if not fits:
+        print(f"No layout fits {gpus} GPUs of {memory:g} GB; try more --gpus, or a smaller train.micro_batch.")
+        return
+    print(f"The fastest layouts that fit {gpus} GPUs of {memory:g} GB:\n")
+    rows = [
+        (
+            _keys(fit.blueprint.recipe, job.recipe),
+            in_bytes(fit.peak_bytes),
+            f"{fit.tokens_per_second_per_gpu:,.0f}",
+            f"{sum(time for part, time in fit.seconds.items() if part.endswith('traffic')) / fit.step_seconds:.0%}",
+            f"{fit.seconds['bubble'] / fit.step_seconds:.0%}",
+        )
+        for fit in fits[:most]
+    ]
+    print(tabulate(rows, ["keys", "memory", "tokens/s/GPU", "traffic", "bubble"], disable_numparse=True))
+
+
+def _verdict(estimate: Estimate, hardware: Hardware) -> str:
+    fits = "fits" if estimate.peak_bytes <= hardware.usable_bytes else "does NOT fit"
+    return f"{in_bytes(estimate.peak_bytes)} {fits} {hardware.memory_gb:g} GB"
 
 
 def _spans(ranges: list[range]) -> str:
     return ", ".join(f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in ranges if each) or "-"
 
 
-def _keys(layout: Parallel, recompute: str) -> str:
-    sizes = " ".join(f"parallel.{key}={getattr(layout, key)}" for key in ("dp", "tp", "pp"))
-    return f"{sizes}{' parallel.sequence=true' * layout.sequence} speed.recompute={recompute}"
+def _keys(recipe: Recipe, given: Recipe) -> str:
+    """Write the overrides that turn the given recipe into this one."""
+    keys = [f"parallel.{key}={getattr(recipe.parallel, key)}" for key in ("dp", "tp", "pp", "zero")]
+    keys += [f"parallel.sequence={str(recipe.parallel.sequence).lower()}"] * (recipe.parallel.tp > 1)
+    keys += [f"parallel.schedule={recipe.parallel.schedule}"] * (
+        recipe.parallel.route.folded or given.parallel.route.folded
+    )
+    keys += ["parallel.split=null"] * (given.parallel.split is not None)
+    keys += [f"train.micro_batch={recipe.train.micro_batch}"] * (recipe.train.micro_batch != given.train.micro_batch)
+    return " ".join([*keys, f"speed.recompute={recipe.speed.recompute}"])

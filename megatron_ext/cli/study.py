@@ -5,21 +5,22 @@ import sys
 import time
 from argparse import Namespace
 
-import torch
-
 from data_pipeline.errors import InputError
 
+from ..planning.estimate import Estimator
+from ..planning.hardware import local_hardware
 from ..training.progress import say
 from ..training.study import load_study
-from ..training.world import fit_to_world
-from .train import train_recipe
+from .train import fit_to_this_machine, train_recipe
 
 
 def study(arguments: Namespace) -> None:
     if arguments.site or arguments.nodes:
         raise InputError("--site and --nodes go with --submit")
-    began, gpus = time.time(), torch.cuda.device_count()
-    loaded = load_study(arguments.recipe, arguments.overrides, lambda recipe: fit_to_world(recipe, None, gpus))
+    began, estimator = time.time(), Estimator(local_hardware())
+    loaded = load_study(
+        arguments.recipe, arguments.overrides, lambda recipe: fit_to_this_machine(recipe, None, estimator)
+    )
     missing = [(recipe, teacher) for recipe, teacher in loaded.runs if not loaded.is_finished(recipe)]
     say(f"{len(loaded.runs) - len(missing)} of the study's {len(loaded.runs)} runs are finished, teachers included")
     if arguments.dry_run:

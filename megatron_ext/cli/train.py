@@ -20,8 +20,11 @@ from data_pipeline.processes import die_with
 from ..checkpoint.export import export_run
 from ..config.loading import load_recipe, needs_teacher, to_yaml
 from ..config.recipe import Recipe
+from ..engine.backends import check_backends
 from ..parallel.mesh import on_rank_zero
-from ..training.backends import check_backends
+from ..planning.estimate import Estimator
+from ..planning.hardware import local_hardware
+from ..planning.layouts import on_gpus
 from ..training.evaluating import Evaluator, check_evaluation
 from ..training.job import Job, check_before_data, claim, plan_job
 from ..training.launch import launch
@@ -48,7 +51,7 @@ def train_recipe(
     recipe: Recipe, began: float, place: Place | None = None, only: Any = None, script: Path | None = None
 ) -> Job:
     """`place` is this process's, if it is one rank of a launcher's. `train.max_minutes` counts from `began`."""
-    recipe = fit_to_world(recipe, place.size if place else None, torch.cuda.device_count())
+    recipe = fit_to_this_machine(recipe, place.size if place else None)
     check_before_data(recipe)
     check_backends(recipe.speed, recipe.parallel.device, recipe.train.dtype)
     deadline = recipe.train.max_minutes and began + 60 * recipe.train.max_minutes
@@ -71,6 +74,14 @@ def train_recipe(
             export_run(job.student.folder)
             evaluator.finish()
     return job
+
+
+def fit_to_this_machine(recipe: Recipe, given_ranks: int | None, estimator: Estimator | None = None) -> Recipe:
+    """Settle the layout. On GPUs, a recipe that does not set `parallel.dp` gets the best one that its keys allow."""
+    gpus = torch.cuda.device_count()
+    if gpus and recipe.parallel.device != "cpu" and recipe.parallel.dp is None:
+        recipe = on_gpus(recipe, given_ranks or gpus, estimator or Estimator(local_hardware()), not given_ranks)
+    return fit_to_world(recipe, given_ranks, gpus)
 
 
 def _plan(recipe: Recipe, only: Any, held: ExitStack) -> Job:

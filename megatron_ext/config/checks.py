@@ -6,6 +6,8 @@ from ..model.config import Shape
 from .layers import LENGTHS
 from .recipe import Recipe
 
+FP8_MULTIPLE = 16  # of every dimension of a matmul, on a GPU
+
 
 def check_recipe(recipe: Recipe) -> None:
     model, train, layout, data = recipe.model, recipe.train, recipe.parallel, recipe.data
@@ -52,6 +54,10 @@ def check_recipe(recipe: Recipe) -> None:
 def _check_pipeline(recipe: Recipe) -> None:
     layout, layers, train = recipe.parallel, recipe.model.layers, recipe.train
     stages = layout.route.stages
+    if layout.zero > 1 and stages > 1:
+        raise InputError(
+            f"parallel.zero: level {layout.zero} does not run under a pipeline; use 1, or parallel.pp=1 with 1f1b"
+        )
     if stages > layers:
         most = layers * layout.pp // stages
         advice = f"use {most} or fewer" if most else "use parallel.schedule=1f1b"
@@ -67,9 +73,21 @@ def _check_pipeline(recipe: Recipe) -> None:
         )
 
 
-def check_sequence_split(recipe: Recipe, seq_len: int) -> None:
-    if recipe.parallel.sequence and (tokens := recipe.train.micro_batch * seq_len) % recipe.parallel.tp:
+def check_row_length(recipe: Recipe, seq_len: int) -> None:
+    tokens, model, tp = recipe.train.micro_batch * seq_len, recipe.model, recipe.parallel.tp
+    if recipe.parallel.sequence and tokens % tp:
         raise InputError(f"parallel.sequence: tp does not divide a micro-batch's {tokens} tokens; turn it off")
+    sizes = {
+        "a micro-batch's tokens": tokens,
+        "model.dim": model.dim,
+        "model.ffn_dim / tp": model.ffn_dim / tp,
+        "the width of a rank's key-value heads": model.kv_heads * model.head_size / tp,
+    }
+    for what, size in sizes.items() if recipe.train.precision == "fp8" and recipe.parallel.device != "cpu" else ():
+        if size % FP8_MULTIPLE:
+            raise InputError(
+                f"train.precision: fp8 needs multiples of 16, and {what} is {size:g}; change it, or use bf16"
+            )
 
 
 def check_tensor_split(shape: Shape, tp: int, whose: str = "model") -> None:

@@ -109,6 +109,8 @@ def merge(below: Tree, above: Tree, section: str = "", drop_alternatives: bool =
             merged = {key: value for key, value in merged.items() if key in above or key not in alternatives}
         if section == "model" and "init_from" in given:  # the imported model brings its own shape
             merged = {key: value for key, value in merged.items() if key not in Shape.model_fields}
+        if section == "parallel" and (above.get("pp", "1") not in (1, "1") or above.get("schedule") == "dualpipev"):
+            merged.pop("zero", None)  # a pipeline has only level 1
         if section == "testbed" and above.get("name", merged.get("name")) != merged.get("name"):
             merged = {}
     for key, value in above.items():

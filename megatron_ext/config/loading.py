@@ -13,12 +13,11 @@ from pydantic import ValidationError
 from data_pipeline.errors import InputError, about
 
 from ..checkpoint.hugging_face import read_config
+from ..engine.spec import ModelSpec
 from ..model.config import LlamaConfig, Shape
 from ..objectives.combined import Chosen
-from ..objectives.cost import cost_of
 from ..objectives.ntp import NextToken
 from ..objectives.registry import Registry, RegistryError
-from ..parallel.stages import Cost
 from .checks import check_recipe
 from .layers import Tree, file_layers, find, merge, override_layer
 from .recipe import Model, Recipe
@@ -104,9 +103,18 @@ def needs_teacher(recipe: Recipe) -> bool:
     return any("teacher" in kind.reads for kind, _ in chosen_objectives(recipe).values())
 
 
-def recipe_cost(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: Shape | None) -> Cost:
-    online = teacher if recipe.teacher.states == "online" else None
-    return cost_of(model, chosen_objectives(recipe), seq_len, online, recipe.teacher.layer, recipe.model.frozen)
+def model_spec(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: LlamaConfig | None) -> ModelSpec:
+    return ModelSpec(
+        model,
+        chosen_objectives(recipe),
+        seq_len,
+        recipe.train.precision,
+        recipe.seed,
+        recipe.model.frozen,
+        teacher,
+        recipe.teacher.layer,
+        stored_states=recipe.teacher.states == "stored",
+    )
 
 
 def teacher_recipe(student: Recipe) -> Recipe:

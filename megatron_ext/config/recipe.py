@@ -77,6 +77,7 @@ class Parallel(Section):
     dp: Size | None = None
     tp: Size = 1
     pp: Size = 1
+    zero: Annotated[Size, Field(le=3)] = 1
     schedule: Literal["1f1b", "dualpipev"] = "1f1b"
     sequence: bool = False
     split: list[Size] | None = None  # each stage's number of layers
@@ -102,7 +103,7 @@ class Train(Section):
     tokens: Size | None = None
     global_batch: Size
     micro_batch: Size = 1
-    precision: Literal["bf16", "fp32"] = "bf16"
+    precision: Literal["bf16", "fp8", "fp32"] = "bf16"
     clip: Amount | None = 1.0
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     max_skipped: Count = 10
@@ -112,7 +113,7 @@ class Train(Section):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
 
     @field_validator("skip_batches")
     @classmethod
@@ -212,3 +213,9 @@ class Recipe(Section):
     plugins: list[Location] = []
     objectives: dict[str, dict[str, Any]] = {}  # each checked by its objective's own Config
     teacher: Teacher = Teacher()
+
+    def changed(self, **sections: dict[str, Any]) -> "Recipe":
+        """Return a copy with other values for some keys of these sections. They are not checked."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        )

@@ -1,6 +1,6 @@
 """What the vocabulary pass does to a chunk of logits between its products, in plain PyTorch.
 
-`triton_rowwise` has the same two functions. Both may overwrite `logits` [n, V], which are at least fp32, and leave
+`fused_rowwise` has the same two functions. Both may overwrite `logits` [n, V], which are at least fp32, and leave
 their result in `out`, which is the same tensor unless it has the model's lower precision.
 """
 

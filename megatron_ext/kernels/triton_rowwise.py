@@ -5,7 +5,6 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 BLOCK = 4096
 WARPS = 16
@@ -48,17 +47,3 @@ def logistic_kernel(logits, out, bias, weights, losses, width, logits_stride, ou
         total += weight * (tl.maximum(z, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small)))
         tl.store(out + columns, weight * tl.where(z > 0, 1.0, small) / (1 + small), inside)
     tl.store(losses + row, tl.sum(total))
-
-
-def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    peaks, sums = logits.new_empty(len(logits)), logits.new_empty(len(logits))
-    sizes = logits.shape[1], logits.stride(0), out.stride(0)
-    exponentiate_kernel[(len(logits),)](logits, out, peaks, sums, *sizes, BLOCK, num_warps=WARPS)
-    return peaks, sums
-
-
-def logistic(logits: Tensor, out: Tensor, bias: Tensor, weights: Tensor) -> Tensor:
-    losses = logits.new_empty(len(logits))
-    sizes = logits.shape[1], logits.stride(0), out.stride(0)
-    logistic_kernel[(len(logits),)](logits, out, bias, weights, losses, *sizes, BLOCK, num_warps=WARPS)
-    return losses

@@ -11,15 +11,13 @@ the KL is a small difference of large numbers, which logits rounded to bf16 woul
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..parallel.layers import Sharded
-from . import rowwise
+from . import fused_rowwise, rowwise
 
 CPU_CHUNK, GPU_CHUNK = 256, 1024  # tokens
 ALIGNMENT = 64  # of the chunk's rows: with an odd vocabulary, cuBLAS would fall back to its slow kernels
@@ -50,7 +48,7 @@ class VocabularyPass:
         self.head, self.group, self.find_top = head, head.group, find_top
         self.training = torch.is_grad_enabled()
         self.chunk = chunk or (CPU_CHUNK if head.weight.is_cpu else GPU_CHUNK)
-        self.rowwise = import_module(".triton_rowwise", __package__) if triton else rowwise
+        self.rowwise = fused_rowwise if triton else rowwise
         self.wide = torch.promote_types(head.weight.dtype, torch.float32)
         self.weight = self._operand(head.weight.detach())
         self._buffers: tuple[Tensor, Tensor] | None = None
@@ -138,7 +136,7 @@ class VocabularyPass:
                 label_logits[rows] = logits.gather(1, columns[rows])[:, 0]
             # Each rank takes its own peak, so the chunk is worked on without waiting for the others.
             our_peaks, our_sums = self.rowwise.exponentiate(logits, exponentials)
-            peaks = self.group.reduce_(our_peaks.clone(), dist.ReduceOp.MAX)
+            peaks = self.group.reduce_(our_peaks.clone(), "max")
             factors = (our_peaks - peaks).exp_()
             sums = self.group.reduce_(our_sums * factors)
             lse[rows] = peaks + sums.log()
@@ -169,7 +167,7 @@ class VocabularyPass:
         elif others is not None:
             self.group.reduce_(others)
         if top is not None:
-            self.group.reduce_(top, dist.ReduceOp.MIN)
+            self.group.reduce_(top, "min")
         return Softmax(states.detach(), lse, mean, top), label_logits, gradient
 
     def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
-from ..parallel.layers import ColumnLinear, RowLinear
+from ..parallel.layers import ColumnLinear, RowLinear, project
 from ..parallel.tensor import TensorGroup
 from .config import Shape
-from .documents import documents_in
+from .documents import documents_from
 
 # Queries [N, heads, head size], keys and values [N, key-value heads, head size], and the layer that asks -> as queries.
 Mixer = Callable[[Tensor, Tensor, Tensor, nn.Module], Tensor]
@@ -32,18 +31,13 @@ class Geometry:
     def of(cls, positions: Tensor, config: Shape, mixer: Mixer | None = None) -> "Geometry":
         """From positions [B, T] that restart with each document. Without a mixer, this waits for the device."""
         angles = positions.reshape(-1, 1, 1).float() * _frequencies(config, positions.device)
-        return cls(angles.cos(), angles.sin(), mixer or documents_in(positions.cpu(), device=positions.device))
+        return cls(angles.cos(), angles.sin(), mixer or documents_from(positions.cpu() == 0, "sdpa", positions.device))
 
     def rotate(self, heads: Tensor) -> Tensor:
         """[N, heads, head size]. It pairs the two halves of a head, as Hugging Face's Llama does."""
         first, second = heads.chunk(2, dim=-1)
         rotated = (first * self.cos).addcmul_(second, self.sin, value=-1), (second * self.cos).addcmul_(first, self.sin)
         return torch.cat(rotated, dim=-1).to(heads.dtype)
-
-    # The documents differ in every micro-batch, and compiled code would be specialised to them.
-    @_disable_dynamo
-    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, layer: nn.Module) -> Tensor:
-        return self.mixer(queries, keys, values, layer)
 
 
 def _frequencies(config: Shape, device: torch.device) -> Tensor:
@@ -61,7 +55,6 @@ class Attention(nn.Module):
 
     def __init__(self, config: Shape, group: TensorGroup) -> None:
         super().__init__()
-        self.group = group
         self.head_size = config.head_size
         self.q_proj = ColumnLinear(config.dim, config.heads * self.head_size, group)
         self.k_proj = ColumnLinear(config.dim, config.kv_heads * self.head_size, group)
@@ -69,11 +62,15 @@ class Attention(nn.Module):
         self.o_proj = RowLinear(config.heads * self.head_size, config.dim, group)
 
     def forward(self, hidden: Tensor, geometry: Geometry) -> Tensor:
-        """[..., D] -> the same."""
-        hidden = self.group.enter(hidden)
-        queries, keys, values = [
-            projection.local(hidden).view(len(geometry.cos), -1, self.head_size)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        ]
-        mixed = geometry.mix(geometry.rotate(queries), geometry.rotate(keys), values, self)
-        return self.o_proj(mixed.reshape(*hidden.shape[:-1], -1))
+        """Map [..., D] to the same shape."""
+        return self.output(geometry.mixer(*self.inputs(hidden, geometry), self), hidden)
+
+    def inputs(self, hidden: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rotated queries and keys, and the values, each [N, its heads, head size]."""
+        projected = project(hidden, self.q_proj, self.k_proj, self.v_proj)
+        queries, keys, values = [each.view(len(geometry.cos), -1, self.head_size) for each in projected]
+        return geometry.rotate(queries), geometry.rotate(keys), values
+
+    def output(self, attended: Tensor, hidden: Tensor) -> Tensor:
+        """Project [N, heads, head size] back to the shape of `hidden`."""
+        return self.o_proj(attended.reshape(-1, self.o_proj.weight.shape[1])).view_as(hidden)

@@ -46,6 +46,10 @@ class Batch:
         columns = torch.arange(self.tokens.shape[1], device=self.tokens.device)
         return (columns - (columns * starts_flipped).cummax(1).values).flip(1)
 
+    def padding(self) -> Tensor:
+        """[B, T]: whether a token is alone in its document and has no label, so that no loss can count it."""
+        return (self.positions == 0) & ~self.reaches(1) & (self.labels == NO_LABEL)
+
     def flipped(self) -> "Batch":
         """The rows from right to left, as a reverse model reads them: positions counted afresh, prompts scored."""
         tokens, positions = self.tokens.flip(1), self.remaining().flip(1)

@@ -46,7 +46,7 @@ class LlamaConfig(Shape):
 
 
 class Speed(Section):
-    attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"
+    attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "varlen", "sdpa"] = "auto"
     losses: Literal["auto", "triton", "torch"] = "auto"
     chunk_tokens: Size | None = None
     optimizer: Literal["torch", "apex"] = "torch"

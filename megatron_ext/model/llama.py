@@ -1,17 +1,24 @@
 """Llama 3, or one pipeline stage's slice of it. Parameters have Hugging Face's names."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..parallel.layers import ColumnLinear, Embedding, RowLinear
+from ..parallel.layers import ColumnLinear, Embedding, RowLinear, project
 from ..parallel.tensor import TensorGroup
 from .attention import Attention, Geometry
 from .config import LlamaConfig, Shape, Speed
 from .norm import RmsNorm
+
+# Left to itself, the compiler waits for a collective as soon as it has started it.
+OVERLAP: dict[str, Any] = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
+}
 
 
 def rms_norm(config: Shape, width: int | None = None) -> RmsNorm:
@@ -27,43 +34,50 @@ class FeedForward(nn.Module):
         self.down_proj = RowLinear(config.ffn_dim, config.dim, group)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = self.group.enter(hidden)
-        inputs = self.gate_proj.local(hidden), self.up_proj.local(hidden), self.down_proj.weight
-        if self.recompute:  # it stops once it has the last product's inputs, so no product is done twice
-            return self.group.leave(checkpoint(_gated, *inputs, use_reentrant=False, preserve_rng_state=False))
-        return self.group.leave(_gated(*inputs))
+        inputs = project(hidden, self.gate_proj, self.up_proj)
+        if self.recompute:  # recomputation stops once it has the last matmul's inputs, so no matmul runs twice
+            return self.group.leave(checkpoint(self._down, *inputs, use_reentrant=False, preserve_rng_state=False))
+        return self.group.leave(self._down(*inputs))
 
-
-def _gated(gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(F.silu(gate) * up, down)
+    def _down(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.down_proj.matmul(F.silu(gate) * up, self.down_proj.weight)
 
 
 class Layer(nn.Module):
     def __init__(self, config: Shape, group: TensorGroup) -> None:
         super().__init__()
-        self.recompute = False
-        self.input_layernorm = RmsNorm(config.dim, config.norm_eps, group)
+        self.config, self.recompute = config, False
+        self.input_layernorm = rms_norm(config)
         self.self_attn = Attention(config, group)
-        self.post_attention_layernorm = RmsNorm(config.dim, config.norm_eps, group)
+        self.post_attention_layernorm = rms_norm(config)
         self.mlp = FeedForward(config, group)
 
     def forward(self, hidden: Tensor, geometry: Geometry) -> Tensor:
-        """[..., D] -> the same."""
+        """Map [..., D] to the same shape."""
         if self.recompute:
-            return checkpoint(self.compute, hidden, geometry, use_reentrant=False, preserve_rng_state=False)
-        return self.compute(hidden, geometry)
+            return checkpoint(self._compute, hidden, geometry, use_reentrant=False, preserve_rng_state=False)
+        return self._compute(hidden, geometry)
 
-    def compute(self, hidden: Tensor, geometry: Geometry) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), geometry)
+    def _compute(self, hidden: Tensor, geometry: Geometry) -> Tensor:
+        # The documents differ in every micro-batch, so their kernel runs between the layer's two compiled graphs.
+        return self.after_attention(hidden, geometry.mixer(*self.before_attention(hidden, geometry), self.self_attn))
+
+    def before_attention(self, hidden: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn.inputs(self.input_layernorm(hidden), geometry)
+
+    def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + self.self_attn.output(attended, hidden)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
 def tune_layers(root: nn.Module, speed: Speed) -> None:
+    """Switch on recomputation and compilation for every layer under `root`."""
     for layer in root.modules():
         if isinstance(layer, Layer):
             layer.recompute, layer.mlp.recompute = speed.recompute == "layer", speed.recompute == "selective"
-            if speed.compile:
-                layer.compute = torch.compile(layer.compute, dynamic=False)  # type: ignore[method-assign]
+            for half in ("before_attention", "after_attention") if speed.compile else ():
+                options = OVERLAP if layer.mlp.group.size > 1 else None
+                setattr(layer, half, torch.compile(getattr(layer, half), dynamic=False, options=options))
 
 
 class Llama(nn.Module):

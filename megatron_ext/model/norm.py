@@ -6,20 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..parallel.tensor import TensorGroup
-
 
 class RmsNorm(nn.Module):
-    def __init__(self, width: int, eps: float, group: TensorGroup | None = None) -> None:
-        """`group` is needed only where each of its ranks norms other tokens."""
+    def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps, self.group = nn.Parameter(torch.ones(width)), eps, group or TensorGroup()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
 
     def forward(self, hidden: Tensor) -> Tensor:
-        weight = self.group.on_our_tokens(self.weight)
         if hidden.is_cuda or torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return F.rms_norm(hidden, weight.shape, weight, self.eps)
-        return _KeepingOnlyItsInput.apply(hidden, weight, self.eps)
+            return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return _KeepingOnlyItsInput.apply(hidden, self.weight, self.eps)
 
 
 class _KeepingOnlyItsInput(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Matrices split over tensor ranks. None has a bias, and `model.initialize` fills them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ class Sharded(nn.Module):
         super().__init__()
         self.group, self.axis, self.std = group, axis, std
         self.full_shape = (rows, columns)
+        self.matmul: Callable[[Tensor, Tensor], Tensor] = F.linear  # fp8 training replaces it
         self.span = group.span(self.full_shape[axis])
         self.weight = nn.Parameter(torch.empty((len(self.span), columns) if axis == 0 else (rows, len(self.span))))
 
@@ -29,11 +30,16 @@ class ColumnLinear(Sharded):
         super().__init__(outputs, inputs, 0, group, std)
 
     def forward(self, whole: Tensor) -> Tensor:
-        return self.local(self.group.enter(whole))
+        return project(whole, self)[0]
 
-    def local(self, entered: Tensor) -> Tensor:
-        """For layers that share one `group.enter`, and so one reduction in the backward pass."""
-        return F.linear(entered, self.weight)
+
+def project(hidden: Tensor, *layers: ColumnLinear) -> tuple[Tensor, ...]:
+    """Apply several layers to one input [..., D], so that they share one exchange in each pass."""
+    group = layers[0].group
+    if group.size > 1 and layers[0].matmul is F.linear and layers[0].weight.requires_grad:
+        return group.enter_and_project(hidden, *[layer.weight for layer in layers])
+    whole = group.enter(hidden)
+    return tuple([layer.matmul(whole, layer.weight) for layer in layers])
 
 
 class RowLinear(Sharded):
@@ -43,7 +49,7 @@ class RowLinear(Sharded):
         super().__init__(outputs, inputs, 1, group, std)
 
     def forward(self, share: Tensor) -> Tensor:
-        return self.group.leave(F.linear(share, self.weight))
+        return self.group.leave(self.matmul(share, self.weight))
 
 
 class Linear(RowLinear):

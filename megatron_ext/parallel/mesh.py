@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .collectives import Group
 from .stages import Route
 from .tensor import TensorGroup
 
@@ -16,28 +17,26 @@ Value = TypeVar("Value")
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device
-    replica: int
-    replicas: int
     route: Route
     tensor: TensorGroup
-    data_group: dist.ProcessGroup  # the same shard in every replica
-    replica_group: dist.ProcessGroup  # all ranks of this replica
-    ends_group: dist.ProcessGroup | None  # this shard's first and last stage, where they differ and we are one
+    data: Group  # the same shard in every replica
+    ends: Group  # this shard's first and last stage, where they differ and we are one of them
+    world: Group
+    replica_group: dist.ProcessGroup | None  # all ranks of this replica
 
     @classmethod
     def create(cls, dp: int, pp: int, tp: int, device: torch.device, folded: bool = False) -> "Mesh":
         """Every rank must call this."""
         grid = torch.arange(dp * pp * tp).view(dp, pp, tp)
-        replica, stage, shard = (grid == dist.get_rank()).nonzero()[0].tolist()
+        ends = _our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 and not folded else None
         return cls(
             device,
-            replica,
-            dp,
-            Route(stage, pp, folded),
-            TensorGroup(shard, tp, _our_group(grid.view(-1, tp))),
-            data_group=_our_group(grid.view(dp, -1).T),
+            Route(dist.get_rank() // tp % pp, pp, folded),
+            TensorGroup.of(_our_group(grid.view(-1, tp))),
+            data=Group.of(_our_group(grid.view(dp, -1).T)),
+            ends=Group.of(ends) if ends else Group(),
+            world=Group.of(dist.group.WORLD),
             replica_group=_our_group(grid.view(dp, -1)),
-            ends_group=_our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 and not folded else None,
         )
 
     @property

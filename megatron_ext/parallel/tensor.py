@@ -1,111 +1,106 @@
-"""The ranks that share each layer, and Megatron's operations at the edges of a sharded region.
+"""The ranks that share each layer, and Megatron's operations at the edges of a tensor-parallel region."""
 
-On the meta device nothing is sent, so a layout can be traced without its ranks.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-Move = Callable[[Tensor], Tensor]
+from .collectives import Group, wait
 
 
-@dataclass(frozen=True)
-class TensorGroup:
-    """Between sharded regions, every rank holds all the tokens. The default is one rank, with no process group."""
-
-    rank: int = 0
-    size: int = 1
-    processes: dist.ProcessGroup | None = None
+class TensorGroup(Group):
+    """Between tensor-parallel regions, every rank holds all the tokens."""
 
     def span(self, total: int) -> range:
-        """This rank's share. Shares may differ by one, so no dimension is ever padded."""
+        """Return this rank's share. Shares may differ by one, so no dimension is ever padded."""
         return range(self.rank * total // self.size, (self.rank + 1) * total // self.size)
-
-    def reduce_(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
-        """In place, and unseen by autograd."""
-        if self.size > 1 and not values.is_meta:
-            dist.all_reduce(values, operation, self.processes)
-        return values
 
     def enter(self, whole: Tensor) -> Tensor:
         """Hand a value that all ranks hold to sharded work. Its gradient is the sum of theirs."""
-        return whole if self.size == 1 else _move(whole, _same, self._sum)
+        return whole if self.size == 1 else _Exchange.apply(whole, self, "gather", "sum")
 
     def leave(self, partial: Tensor) -> Tensor:
         """Sum the ranks' partial results."""
-        return partial if self.size == 1 else _move(partial, self._sum, _same)
+        return partial if self.size == 1 else _Exchange.apply(partial, self, "sum", "gather")
+
+    def enter_and_project(self, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        """Do `enter`, then a matmul with each weight, and hide the backward reduction behind the weights' gradients."""
+        return _ColumnMatmuls.apply(hidden, self, *weights)
 
     def our_tokens(self, whole: Tensor) -> Tensor:
-        """[B, T, D] -> what this rank holds between sharded regions."""
+        """Turn [B, T, D] into what this rank holds between tensor-parallel regions."""
         return whole
 
     def all_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
-        """The reverse, given [B, T]."""
+        """Undo `our_tokens`, given [B, T]."""
         return ours
 
-    def on_our_tokens(self, weight: Tensor) -> Tensor:
-        """A weight that all ranks hold, for use between sharded regions."""
-        return weight
+    def _gather(self, ours: Tensor) -> Tensor:
+        return ours.view_as(ours)
 
-    def _sum(self, values: Tensor) -> Tensor:
-        return self.reduce_(values.clone(memory_format=torch.contiguous_format))
+    def _start_sum(self, partial: Tensor) -> Tensor:
+        return self.start_all_reduce(partial)
+
+    def _finish_sum(self, pending: Tensor) -> Tensor:
+        return wait(pending)
+
+    def _exchange(self, values: Tensor, how: str) -> Tensor:
+        if how == "share":
+            return values.chunk(self.size)[self.rank].clone()
+        return self._gather(values) if how == "gather" else self._finish_sum(self._start_sum(values))
 
 
 class SequenceGroup(TensorGroup):
-    """Sequence parallelism: between sharded regions, each rank holds its share of the tokens, as [B T / size, D]."""
+    """Sequence parallelism: between regions, each rank holds its share of the tokens, as [B T / size, D].
 
-    def enter(self, whole: Tensor) -> Tensor:
-        return _move(whole, self._gather, self._scatter_sum)
-
-    def leave(self, partial: Tensor) -> Tensor:
-        return _move(partial, self._scatter_sum, self._gather)
+    A norm there gets a partial gradient on each rank. The optimizer sums those once a step, all together.
+    """
 
     def our_tokens(self, whole: Tensor) -> Tensor:
-        return _move(whole.flatten(0, 1), self._share, self._gather)
+        return _Exchange.apply(whole.flatten(0, 1), self, "share", "gather")
 
     def all_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
-        return _move(ours, self._gather, self._share).view(*shape, -1)
-
-    def on_our_tokens(self, weight: Tensor) -> Tensor:
-        return super().enter(weight)
-
-    def _share(self, whole: Tensor) -> Tensor:
-        return whole.chunk(self.size)[self.rank].clone()
+        return _Exchange.apply(ours, self, "gather", "share").view(*shape, -1)
 
     def _gather(self, ours: Tensor) -> Tensor:
-        whole = ours.new_empty(len(ours) * self.size, ours.shape[1])
-        if not ours.is_meta:
-            dist.all_gather_into_tensor(whole, ours.contiguous(), self.processes)
-        return whole
+        return wait(self.start_all_gather(ours))
 
-    def _scatter_sum(self, partial: Tensor) -> Tensor:
-        ours = partial.new_empty(len(partial) // self.size, partial.shape[1])
-        if not partial.is_meta:
-            dist.reduce_scatter_tensor(ours, partial.contiguous(), group=self.processes)
-        return ours
+    def _start_sum(self, partial: Tensor) -> Tensor:
+        return self.start_reduce_scatter(partial)
+
+    def _finish_sum(self, pending: Tensor) -> Tensor:
+        return self.finish_reduce_scatter(pending)
 
 
-def _same(values: Tensor) -> Tensor:
-    return values
-
-
-@_disable_dynamo  # torch.compiler.disable, without the seconds that importing the compiler takes
-def _move(values: Tensor, forward: Move, backward: Move) -> Tensor:
-    return _Move.apply(values, forward, backward)
-
-
-class _Move(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor, forward: Move, backward: Move) -> Tensor:
-        context.move_back = backward
-        return forward(values)
+class _Exchange(torch.autograd.Function):
+    """Applies one of a group's exchanges in the forward pass, and another to the gradient."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.move_back(gradient), None, None
+    def forward(context: Any, values: Tensor, group: TensorGroup, forward: str, backward: str) -> Tensor:
+        context.group, context.how = group, backward
+        return group._exchange(values, forward)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return context.group._exchange(gradient, context.how), None, None, None
+
+
+class _ColumnMatmuls(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, group: TensorGroup, *weights: Tensor) -> tuple[Tensor, ...]:
+        whole = group._gather(hidden)
+        context.group = group
+        context.save_for_backward(whole, *weights)
+        return tuple([F.linear(whole, weight) for weight in weights])
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        whole, *weights = context.saved_tensors
+        rows = [gradient.flatten(0, -2) for gradient in gradients]
+        partial = rows[0] @ weights[0]
+        for gradient, weight in zip(rows[1:], weights[1:], strict=True):
+            partial.addmm_(gradient, weight)
+        pending = context.group._start_sum(partial.view_as(whole))
+        weight_gradients = [gradient.T @ whole.flatten(0, -2) for gradient in rows]
+        return context.group._finish_sum(pending), None, *weight_gradients

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,17 +16,19 @@ from data_pipeline.tokenizer import load_tokenizer
 
 from ..checkpoint.hugging_face import read_config
 from ..checkpoint.store import RECORD, Checkpoint, checkpoint_folders
-from ..config.checks import check_sequence_split
-from ..config.loading import chosen_objectives, needs_teacher, recipe_cost, teacher_recipe
+from ..config.checks import check_row_length
+from ..config.loading import model_spec, needs_teacher, teacher_recipe
 from ..config.recipe import DEFAULT_VOCABULARY, Recipe
-from ..model.config import LlamaConfig, Shape, Speed
-from ..objectives.base import Context, Corpus
+from ..engine.spec import ModelSpec
+from ..engine.stage import Stage
+from ..kernels.vocabulary import CPU_CHUNK, GPU_CHUNK
+from ..model.config import LlamaConfig, Shape
 from ..parallel.stages import Cost, Route, Split
-from ..parallel.tensor import SequenceGroup, TensorGroup
+from ..parallel.tensor import TensorGroup
 from ..training.job import teacher_path
 from ..training.preparing import with_data_path
 from ..training.run import count_steps
-from ..training.stage import Stage
+from .timeline import Floats, attention_shares
 
 
 def elements(module: nn.Module | None) -> int:
@@ -35,51 +38,75 @@ def elements(module: nn.Module | None) -> int:
 @dataclass(frozen=True)
 class Blueprint:
     recipe: Recipe
-    model: LlamaConfig
-    seq_len: int
-    rows: int | None  # that the run may use, if known
-    teacher: LlamaConfig | None
+    spec: ModelSpec
+    dataset_rows: int | None  # if the data is made
 
     @classmethod
     def of(
-        cls, recipe: Recipe, teacher: Recipe | None = None, vocab_size: int | None = None, seq_len: int | None = None
+        cls,
+        recipe: Recipe,
+        teacher: Recipe | None = None,
+        vocab_size: int | None = None,
+        seq_len: int | None = None,
+        rows: int | None = None,
     ) -> "Blueprint":
         """`teacher` is the recipe of one that another job is yet to train."""
-        rows = None
         if not (vocab_size and seq_len):
             found_vocabulary, found_length, rows = _data_sizes(recipe)
             vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
         if recipe.model.init_from:
             vocab_size = read_config(recipe.model.init_from).vocab_size
-        check_sequence_split(recipe, seq_len)
-        rows = recipe.data.unique_tokens // seq_len if recipe.data.unique_tokens else rows
+        check_row_length(recipe, seq_len)
         shape = (teacher.model if teacher else _teacher_shape(recipe)) if needs_teacher(recipe) else None
-        return cls(recipe, recipe.model.sized(vocab_size), seq_len, rows, shape.sized(vocab_size) if shape else None)
+        model = recipe.model.sized(vocab_size)
+        return cls(recipe, model_spec(recipe, model, seq_len, shape.sized(vocab_size) if shape else None), rows)
 
     def stage_one(self) -> "Blueprint":
         recipe = teacher_recipe(self.recipe)
         if self.recipe.teacher.data:
             return Blueprint.of(recipe, None, self.model.vocab_size, self.seq_len)
-        return replace(self, recipe=recipe, model=recipe.model.sized(self.model.vocab_size), teacher=None)
+        return Blueprint(
+            recipe, model_spec(recipe, recipe.model.sized(self.model.vocab_size), self.seq_len, None), self.dataset_rows
+        )
+
+    def phases(self) -> dict[str, "Blueprint"]:
+        """Return what the job trains, in order, by title."""
+        if self.teacher and not teacher_path(self.recipe):
+            return {"The teacher": self.stage_one(), "The student": self}
+        return {"The model": self}
+
+    @property
+    def model(self) -> LlamaConfig:
+        return self.spec.model
+
+    @property
+    def teacher(self) -> LlamaConfig | None:
+        return self.spec.teacher
+
+    @property
+    def seq_len(self) -> int:
+        return self.spec.seq_len
 
     @property
     def steps(self) -> int | None:
         """None for epochs over data that is not made yet."""
-        if self.recipe.train.epochs and self.rows is None:
+        unique_tokens = self.recipe.data.unique_tokens
+        rows = unique_tokens // self.seq_len if unique_tokens else self.dataset_rows
+        if self.recipe.train.epochs and rows is None:
             return None
-        return count_steps(self.recipe.train, self.seq_len, self.rows or 0)
+        return count_steps(self.recipe.train, self.seq_len, rows or 0)
 
     @property
     def tokens(self) -> int | None:
         return self.steps and self.steps * self.recipe.train.global_batch * self.seq_len
 
-    @cached_property
+    @property
     def cost(self) -> Cost:
-        return recipe_cost(self.recipe, self.model, self.seq_len, self.teacher)
+        return self.spec.cost
 
     @cached_property
     def parameters(self) -> dict[str, int]:
-        whole = self.build(Route(), self.cost.split(Route()))
+        whole = self.build(Route(), self.cost.split(Route()), TensorGroup())
         heads, total = elements(whole.objectives), elements(whole)
         return {"backbone": total - heads, "objectives": heads, "total": total}
 
@@ -95,20 +122,30 @@ class Blueprint:
         kept = settings.keep + 1 + (steps // settings.keep_every if settings.keep_every else 0)
         return min(kept, 2 + (steps // settings.every if settings.every else 0)) if steps else kept
 
-    def build(
-        self, route: Route, split: Split, tp: int = 1, sequence: bool = False, speed: Speed | None = None
-    ) -> Stage:
-        """One rank's part of the model, on the meta device."""
-        group, width = TensorGroup(0, tp), self.teacher.dim if self.teacher else 0
-        corpus = Corpus.uniform(self.model.vocab_size, self.seq_len)
-        context = Context(self.model, group, 0, width, corpus, speed or Speed())
-        layer_group = SequenceGroup(0, tp) if sequence and tp > 1 else None
-        stage = Stage(context, chosen_objectives(self.recipe), route, split, torch.device("meta"), layer_group)
-        if self.teacher and self.cost.teacher_layers:
-            stage.add_teacher(self.teacher, self.recipe.teacher.layer).model.to(self.recipe.train.dtype)
-        for part in stage.backbone().values():
-            part.requires_grad_(not self.recipe.model.frozen)
-        return stage.to(self.recipe.train.dtype)
+    def build(self, route: Route, split: Split, group: TensorGroup) -> Stage:
+        """Build one rank's part of the model on the meta device, with the kernels of a GPU and nothing compiled."""
+        chunk = self.recipe.speed.chunk_tokens or (CPU_CHUNK if self.recipe.parallel.device == "cpu" else GPU_CHUNK)
+        changes = {"compile": False, "attention": "varlen", "losses": "triton", "optimizer": "torch"}
+        speed = self.recipe.speed.model_copy(update=changes | {"chunk_tokens": chunk})
+        with torch.device("meta"):
+            return Stage(self.spec, speed, route, split, group, self.recipe.parallel.sequence).to("meta")
+
+    def changed(self, **sections: dict[str, Any]) -> "Blueprint":
+        """Return the same job with other keys for its layout or its speed."""
+        return replace(self, recipe=self.recipe.changed(**sections))
+
+    def attention_shares(self, whole_rows: bool = False) -> Floats:
+        train, replicas = self.recipe.train, self.recipe.parallel.replicas
+        dealt = replicas > 1 and not (self.teacher and self.spec.stored_states)
+        return attention_shares(train.global_batch, self.seq_len, replicas, train.micro_batch, whole_rows, dealt)
+
+    def tokens_per_second_per_gpu(self, step_seconds: float) -> float:
+        return self.recipe.train.global_batch * self.seq_len / self.recipe.parallel.ranks / step_seconds
+
+    @property
+    def micro_batches(self) -> int:
+        """Return how many each replica takes in a step."""
+        return self.recipe.train.global_batch // (self.recipe.parallel.replicas * self.recipe.train.micro_batch)
 
 
 def _data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:

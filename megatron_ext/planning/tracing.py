@@ -1,74 +1,253 @@
-"""Runs a real stage on the meta device, and counts the bytes that its tensors would hold."""
+"""Watches real code run on the meta device, and records the kernels, traffic and memory that a GPU would have."""
 
 import weakref
-from collections import deque
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+import torch.distributed._functional_collectives  # gives the collectives their meta kernels
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
-from ..model.batch import Batch
-from ..objectives.tally import Tally
-from ..training.stage import Round, Stage
+from ..engine.stage import Stage
+from ..model.config import Speed
+from ..model.documents import Packed
+from ..model.llama import Layer
+from .hardware import Hardware
+from .shapes import ShapeCache, tensors_in
+
+MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # where the left operand is
+COLLECTIVES = {
+    "all_reduce": ("all_reduce", "all_reduce_", "allreduce_"),
+    "all_gather": ("all_gather_into_tensor", "all_gather_into_tensor_out"),
+    "reduce_scatter": ("reduce_scatter_tensor",),
+    "broadcast": ("broadcast_",),
+    "send": ("send",),
+    "recv": ("recv_",),
+}
+KINDS = {operator: kind for kind, operators in COLLECTIVES.items() for operator in operators}
+PRECISIONS: dict[int, Any] = {1: "fp8", 2: "bf16", 4: "fp32", 8: "fp32"}
+# These move only as much as they write, or as the values that they are given.
+READS_PART = ("embedding", "gather", "index", "index_select")
+WRITES_PART = ("scatter_", "index_put_", "index_add_")
+FREE = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_", "lift_fresh")
 
 
 @dataclass(frozen=True)
-class Trace:
-    """Bytes, for one micro-batch."""
-
-    kept: int  # between its forward and its backward pass
-    peak: int
-
-
-def trace(stage: Stage, rows: int, seq_len: int, dtype: torch.dtype, teacher_dim: int) -> Trace:
-    """Of the rank's last stage, which is not the pipeline's first. Weights and their summed gradients do not count."""
-    number = stage.route.ours[-1]
-    stage.expected = {number: deque([(_fused_attention, _fused_attention)])}
-    for parameter in stage.parameters():
-        if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
-    packed = torch.empty(rows, 3, seq_len, dtype=torch.int32, device="meta")
-    if stage.last:
-        stage.round = Round(1, dict.fromkeys(stage.objectives.counts(Batch.unpack(packed)), 1.0), Tally())
-
-    def arriving(width: int) -> Tensor:
-        return stage.model.layer_group.our_tokens(torch.empty(rows, seq_len, width, dtype=dtype, device="meta"))
-
-    hidden = arriving(stage.config.dim).requires_grad_(any(each.requires_grad for each in stage.model.parameters()))
-    carried = arriving(teacher_dim) if stage.teacher else packed.new_empty(rows, seq_len, teacher_dim, dtype=dtype)
-    with _Counter() as counter:
-        outputs = stage((hidden, packed, *[carried.view(torch.uint8)] * bool(teacher_dim)), number)
-        kept, output = counter.live, outputs if stage.last else outputs[0]
-        if output.requires_grad:
-            output.backward(torch.empty_like(output))
-    return Trace(kept, counter.peak)
+class Compute:
+    part: str
+    seconds: float
+    micro_batch: int | None = None  # of attention, whose seconds are those for one document a row
 
 
-def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor, _: nn.Module) -> Tensor:
-    """Left to choose on the meta device, PyTorch would take the kernel that stores all the scores."""
-    heads = [each.transpose(0, 1)[None] for each in (queries, keys, values)]
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*heads, is_causal=True)[0][0].transpose(0, 1)
+@dataclass(eq=False)
+class Collective:
+    """As an event, this is its start."""
+
+    kind: str
+    ranks: tuple[int, ...]
+    bytes: int  # of the whole tensor
+    dtype: str
+    seconds: float
+    compute_beside: float = 0  # the seconds of compute between its start and its wait
 
 
-class _Counter(TorchDispatchMode):
-    def __init__(self) -> None:
+@dataclass(frozen=True)
+class Wait:
+    collective: Collective
+
+
+Event = Compute | Collective | Wait
+
+
+class Recorder(TorchDispatchMode):
+    """Prices each operator by the hardware's constants. Whatever the host reads from the device is zero."""
+
+    def __init__(self, hardware: Hardware, speed: Speed, ranks_of: Callable[[str], Sequence[int]]) -> None:
+        """`ranks_of` gives a process group's members by its name."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = 0
+        self.hardware, self.speed, self.ranks_of = hardware, speed, ranks_of
+        self.events: list[Event] = []
+        self.part = "elementwise"  # under which kernels that only move memory are booked
+        self.peak = 0
+        self.resizable: list[Any] = []  # storages whose size changes, which no operator shows
+        self._sizes: dict[int, int] = {}
+        self._live = 0
+        self._stage: Stage | None = None
+        self._started: dict[int, list[Collective]] = defaultdict(list)  # by the storage that is waited for
+        self._exchanges: list[Collective] = []  # sends and receives, which are waited for together
+        self._shapes = ShapeCache()
+        self._in_layer = False
+        self._layer_edges: list[int] = []  # autograd's node numbers at which each compiled layer starts and stops
 
-    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function is torch.ops.aten.addmm.dtype_out:  # torch 2.11 cannot do this one on the meta device
-            return keywords["out"]
-        result = function(*arguments, **(keywords or {}))
-        known = {id(each.untyped_storage()) for each in tree_leaves((arguments, keywords)) if isinstance(each, Tensor)}
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in known:
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
+    @property
+    def live(self) -> int:
+        return self._live + sum(storage.nbytes() for storage in self.resizable)
+
+    def watch(self, stage: Stage) -> None:
+        """Follow this stage's documents and layers. Call it before the engine adds hooks of its own."""
+        self._stage = stage
+        modules = [module for unit in stage.units() for module in unit.module.modules()]
+        for layer in modules if self.speed.compile else ():
+            if isinstance(layer, Layer):
+                layer.forward = partial(self._as_if_compiled, layer, layer.forward)  # type: ignore[method-assign]
+
+    def track_resizing(self, tensors: Iterable[Tensor]) -> None:
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            self._live -= self._sizes[id(storage)]
+            self._sizes[id(storage)] = 0
+            self.resizable.append(storage)
+
+    def finish(self) -> list[Event]:
+        """Return the events since the last call."""
+        self._end_exchanges()
+        events, self.events = self.events, []
+        clock, started = 0.0, {}
+        for event in events:
+            if isinstance(event, Compute):
+                clock += event.seconds
+            elif isinstance(event, Collective):
+                started[event] = clock
+            else:
+                event.collective.compute_beside = clock - started[event.collective]
+        return events
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper, such as fp8's, first turns the call into plain operators
+        name, keywords = operator.overloadpacket.__name__, keywords or {}
+        inputs = tensors_in([*arguments, *keywords.values()])
+        on_device = any(each.is_meta for each in inputs)
+        if on_device and operator.namespace == "c10d":
+            return self._blocking_collective(operator, arguments, inputs[0])
+        if on_device and name == "_local_scalar_dense":
+            return torch.zeros((), dtype=inputs[0].dtype).item()
+        if on_device and name == "_to_copy" and keywords.get("device") == torch.device("cpu"):
+            return torch.zeros(inputs[0].shape, dtype=keywords.get("dtype") or inputs[0].dtype)
+        if on_device and (name == "wait_tensor" or operator is torch.ops.aten.addmm.dtype_out):
+            result = keywords.get("out", inputs[0])  # their meta kernels make a copy, or are missing in torch 2.11
+        else:
+            result = self._shapes(operator, arguments, keywords) if on_device else operator(*arguments, **keywords)
+        outputs = [each for each in tensors_in([result]) if each.is_meta]
+        known = {id(each.untyped_storage()) for each in inputs}
+        for tensor in outputs:
+            if id(tensor.untyped_storage()) not in known:
+                self._allocated(tensor.untyped_storage())
+        if operator.namespace == "_c10d_functional":
+            self._functional_collective(name, arguments, [*inputs, *outputs])
+        elif (on_device or outputs) and not operator.is_view and name not in FREE:
+            self._kernel(name, arguments, inputs, outputs)
         return result
 
-    def _add(self, size: int) -> None:
-        self.live += size
-        self.peak = max(self.peak, self.live)
+    def _kernel(self, name: str, arguments: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if name in MATMULS:
+            left, right = arguments[MATMULS[name] : MATMULS[name] + 2]
+            flops = 2 * left.numel() * right.shape[-1]
+            self._compute("matmuls", self.hardware.matmul_seconds(flops, PRECISIONS[left.element_size()]))
+        elif name in ("_flash_attention_forward", "_flash_attention_backward"):
+            self._attention(inputs, backward=name.endswith("backward"))
+        elif not self._is_fused():
+            self._compute(self.part, self.hardware.memory_seconds(_bytes_moved(name, inputs, outputs)))
+
+    def _attention(self, inputs: list[Tensor], backward: bool) -> None:
+        assert self._stage is not None
+        tokens, heads, head_size = inputs[0].shape
+        pairs, backend = tokens * self._stage.spec.seq_len / 2, self.speed.attention
+        offsets = next(each for each in inputs if each.dtype == torch.int32).untyped_storage()
+        micro_batch = next(
+            number
+            for number, both in enumerate(self._stage.documents)
+            if any(isinstance(each, Packed) and each.offsets.untyped_storage() is offsets for each in both)
+        )
+        self._compute(
+            "attention", self.hardware.attention_seconds(pairs, heads * head_size, backend, backward), micro_batch
+        )
+
+    def _as_if_compiled(self, layer: Layer, forward: Callable[..., Tensor], hidden: Tensor, geometry: Any) -> Tensor:
+        """Run a layer eagerly, with one constant in place of the kernels that the compiler would fuse."""
+        sizes = len(geometry.cos), hidden.shape[:-1].numel(), layer.mlp.group.size
+        ahead, back = (self.hardware.compiled_layer_seconds(layer.config, *sizes, each) for each in (False, True))
+        if layer.mlp.recompute:  # the backward kernel also writes SwiGLU's output
+            back += self.hardware.memory_seconds(sizes[0] * layer.config.ffn_dim / sizes[2] * hidden.element_size())
+        first, self._in_layer = torch._C._autograd._get_sequence_nr(), True
+        output = forward(hidden, geometry)
+        self._in_layer = False
+        self._compute("elementwise", ahead)
+        if output.requires_grad:
+            self._layer_edges += first, torch._C._autograd._get_sequence_nr()
+            output.register_hook(lambda _: self._compute("elementwise", back + ahead * layer.recompute))
+        return output
+
+    def _is_fused(self) -> bool:
+        if self._in_layer or (node := torch._C._current_autograd_node()) is None:
+            return self._in_layer
+        # The nodes that hand over a weight's gradient are numbered after all the layers, so accumulation is counted.
+        return bisect_right(self._layer_edges, node._sequence_nr()) % 2 == 1
+
+    def _compute(self, part: str, seconds: float, micro_batch: int | None = None) -> None:
+        self._end_exchanges()
+        self.events.append(Compute(part, seconds, micro_batch))
+
+    def _functional_collective(self, name: str, arguments: Any, tensors: list[Tensor]) -> None:
+        awaited = self._started[id(tensors[-1].untyped_storage())]
+        if name == "wait_tensor":
+            self._end_exchanges()
+            self.events += map(Wait, awaited)
+            awaited.clear()
+        else:
+            awaited.append(self._start(KINDS[name], self.ranks_of(arguments[-1]), max(tensors, key=Tensor.numel)))
+
+    def _blocking_collective(self, operator: Any, arguments: Any, tensor: Tensor) -> Any:
+        kind = KINDS[operator.overloadpacket.__name__]
+        ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(arguments[1]))
+        if kind in ("send", "recv"):
+            self._exchanges.append(self._start(kind, sorted([dist.get_rank(), ranks[arguments[2]]]), tensor))
+        elif len(ranks) > 1:
+            self.events.append(Wait(self._start(kind, ranks, tensor)))
+        result = operator(*tree_map_only(Tensor, lambda _: torch.zeros(1), arguments))
+        return (arguments[0], result[1]) if isinstance(result, tuple) else result
+
+    def _start(self, kind: str, ranks: Sequence[int], whole: Tensor) -> Collective:
+        if kind not in ("send", "recv"):
+            self._end_exchanges()
+        seconds = self.hardware.collective_seconds(kind, whole.nbytes, ranks)
+        collective = Collective(kind, tuple(ranks), whole.nbytes, str(whole.dtype).removeprefix("torch."), seconds)
+        self.events.append(collective)
+        return collective
+
+    def _end_exchanges(self) -> None:
+        self.events += map(Wait, self._exchanges)
+        self._exchanges = []
+
+    def _allocated(self, storage: Any) -> None:
+        if id(storage) not in self._sizes:
+            self._sizes[id(storage)] = storage.nbytes()
+            self._live += storage.nbytes()
+            weakref.finalize(storage, self._freed, id(storage))
+            self.peak = max(self.peak, self.live)
+
+    def _freed(self, key: int) -> None:
+        self._live -= self._sizes.pop(key)
+
+
+def _bytes_moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    def size(tensors: Iterable[Tensor]) -> int:
+        return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+
+    if name in READS_PART:
+        return 2 * size(outputs)
+    if name in WRITES_PART:
+        return 3 * size(inputs[1:])
+    if name in ("copy_", "zero_", "fill_", "zeros_like", "new_zeros"):
+        return size(inputs[1:]) + size(outputs)
+    if name == "_fused_adamw_":  # it writes back all but the gradients
+        return size(inputs) * 7 // 4
+    if name == "_foreach_mul_":
+        return 2 * size(inputs)
+    return size(inputs) + size(outputs)

@@ -3,15 +3,14 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from data_pipeline.loader import Loader, Rows
 
-from ..model.batch import Batch
+from ..engine.rows import distribute
+from ..engine.stage import MicroBatches
 from ..parallel.mesh import Mesh
 from .run import Run
-from .stage import MicroBatches
 
 
 class Feed:
@@ -19,8 +18,8 @@ class Feed:
 
     def __init__(self, run: Run, mesh: Mesh, state_dim: int = 0) -> None:
         self.run, self.mesh, self.state_dim = run, mesh, state_dim
-        self.rows = run.recipe.train.global_batch // mesh.replicas
-        slots = range(mesh.replica * self.rows, (mesh.replica + 1) * self.rows)
+        self.rows = run.recipe.train.global_batch // mesh.data.size
+        slots = range(mesh.data.rank * self.rows, (mesh.data.rank + 1) * self.rows)
         self.loader = Loader(run.mixture, run.order(), slots, run.last_step, state_dim) if mesh.leads_replica else None
         self._copier = ThreadPoolExecutor(1)
         self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
@@ -60,9 +59,5 @@ class Feed:
             tensors = [torch.empty(self.rows, 3, seq_len, dtype=torch.int32, device=device)]
             if self.state_dim:
                 tensors.append(torch.empty(self.rows, seq_len, self.state_dim, dtype=torch.float16, device=device))
-        for tensor in tensors if dist.get_world_size(self.mesh.replica_group) > 1 else ():
-            dist.broadcast(tensor, group=self.mesh.replica_group, group_src=0)
-        rows, *states = tensors
-        rows = Batch.unpack(rows).flipped().pack() if self.run.recipe.data.reverse else rows
-        tensors = [rows, *(each.to(self.run.dtype).view(torch.uint8) for each in states)]
-        return list(zip(*(tensor.split(self.run.recipe.train.micro_batch) for tensor in tensors), strict=True))
+        recipe = self.run.recipe
+        return distribute(tensors, self.mesh, recipe.train.micro_batch, self.run.dtype, recipe.data.reverse)

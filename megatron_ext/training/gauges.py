@@ -23,7 +23,7 @@ class Gauges:
     def timing(self, step: int) -> Iterator[None]:
         """The first replica's ranks trace each of `speed.profile_steps` into a file of its own."""
         began = time.perf_counter()
-        if step in self.speed.profile_steps and self.mesh.replica == 0:
+        if step in self.speed.profile_steps and self.mesh.data.rank == 0:
             with torch.profiler.profile(record_shapes=True) as profile:
                 yield
             (self.run_dir / "profile").mkdir(exist_ok=True)

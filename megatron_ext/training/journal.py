@@ -44,6 +44,7 @@ class Journal:
             f"{label}: {run.last_step:,} steps of {train.global_batch} x {run.mixture.seq_len:,} tokens, "
             f"{' + '.join(['ntp', *run.recipe.objectives])}{', right to left' * run.recipe.data.reverse}, "
             f"{train.precision}, dp {layout.replicas} x tp {layout.tp} x pp {layout.pp} on {layout.device}"
+            + f", ZeRO-{layout.zero}" * (layout.replicas > 1)
             + (f"; resuming after step {resumed_step}" if resumed_step else "")
         )
         self._say_usage("will use", run.last_step)

@@ -54,9 +54,10 @@ def train(
         watchdog = held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank()))
         mesh = Mesh.create(layout.replicas, layout.pp, layout.tp, device, layout.route.folded)
         trainer = Trainer(run, mesh, teacher, resume)
-        gauges = Gauges(trainer.speed, mesh, run.step_tokens, trainer.cost.total, run.folder)
+        gauges = Gauges(trainer.speed, mesh, run.step_tokens, trainer.spec.cost.total, run.folder)
         if journal:
             journal.begin(trainer.speed, trainer.stage.split)
+        trainer.compile_validation()
         while step < run.last_step and not stopping:
             watchdog.reset()
             step += 1

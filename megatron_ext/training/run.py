@@ -13,7 +13,7 @@ from data_pipeline.mixture import Mixture
 from data_pipeline.order import Order
 
 from ..checkpoint.store import Checkpoint, Description
-from ..config.checks import check_sequence_split
+from ..config.checks import check_row_length
 from ..config.recipe import Recipe, Train
 from ..model.config import LlamaConfig
 from .imported import Imported, check_import
@@ -45,7 +45,7 @@ class Run:
         for name, settings in recipe.objectives.items():
             if isinstance(horizon := settings.get("horizon"), int) and horizon >= mixture.seq_len:
                 raise InputError(f"objectives.{name}.horizon: rows have only {mixture.seq_len} tokens; lower it")
-        check_sequence_split(recipe, mixture.seq_len)
+        check_row_length(recipe, mixture.seq_len)
         dataset = mixture.sources[0].dataset
         imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size

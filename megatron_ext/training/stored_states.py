@@ -22,7 +22,9 @@ from data_pipeline.shards import Shards
 from data_pipeline.writing import rows_per_shard
 
 from ..checkpoint.store import WEIGHT, Checkpoint, load_weights
+from ..engine.backends import settled
 from ..model.batch import Batch
+from ..model.documents import documents_in
 from ..model.teacher import Teacher
 from ..parallel.mesh import on_rank_zero
 from ..parallel.tensor import TensorGroup
@@ -167,11 +169,16 @@ def _compute(
         teacher = Teacher(checkpoint.record.run.model, TensorGroup(), run.recipe.teacher.layer)
     load_weights(teacher.model.to(run.dtype), checkpoint.tensors(), f"{WEIGHT}model")
     loader = Loader(run.mixture, run.order(), range(0), 0)
+    backend = settled(run.recipe.speed, device, run.dtype, [run.model, teacher.config]).attention
+
+    def states_of(rows: torch.Tensor) -> Any:
+        documents = documents_in(Batch.unpack(rows).flipped(), backend, device)
+        # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
+        return teacher.advance(Batch.unpack(rows.to(device)), None, documents).half().cpu().numpy()
+
     for store, shard in tqdm(work, "teacher states", unit=" shards", disable=True if dist.get_rank() else None):
         if stop.reason():
             return
         rows = torch.from_numpy(loader.read(store.split, [(store.source, row) for row in store.rows_of(shard)]).ints)
-        batches = (Batch.unpack(part.to(device)) for part in rows.split(run.recipe.train.micro_batch))
-        # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
-        states = np.concatenate([teacher.advance(batch).half().cpu().numpy() for batch in batches])
+        states = np.concatenate([states_of(part) for part in rows.split(run.recipe.train.micro_batch)])
         write_shard(store.folder, shard, len(states), [{"states": row} for row in states])

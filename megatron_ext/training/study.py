@@ -16,7 +16,7 @@ from data_pipeline.manifest import checksum
 from ..checkpoint.export import is_exported
 from ..checkpoint.recovery import newest_whole
 from ..checkpoint.waiting import waiting
-from ..config.layers import LENGTHS, Tree, merge
+from ..config.layers import ALTERNATIVES, LENGTHS, Tree, merge
 from ..config.loading import from_tree, load_tree, needs_teacher, parse_section, teacher_recipe
 from ..config.recipe import Recipe
 from ..config.section import Count, Section, Size
@@ -74,14 +74,15 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
         )
     sweep = parse_section(Sweep, tree.pop("sweep"), "sweep")
     base = fit(from_tree(tree))
-    if (path := with_data_path(base).data.path) is not None:
-        tree = merge(tree, {"data": {"path": path}})
+    path = with_data_path(base).data.path
     runs: dict[str, tuple[Recipe, Recipe | None]] = {}
     for label, changes in _points(sweep, list(base.objectives)):
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
-            recipe = fit(from_tree(point))
+            recipe = fit(from_tree(point))  # first, since until the data is made only its recipe knows its sizes
+            if path is not None and not changes.get("data", {}).keys() & set(ALTERNATIVES["data"]):
+                recipe = recipe.changed(data={"path": path, "prepare": None, "testbed": None})
             check_before_data(recipe)
         except InputError as error:
             raise InputError(f"{error} (in the study's run {label})") from None

@@ -73,7 +73,7 @@ def join(place: Place, device_type: str, hang_minutes: float = 30) -> torch.devi
     os.environ.update(
         DS_ACCELERATOR=device_type, RANK=str(place.rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(place.size)
     )
-    warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)  # the new names are not in torch 2.11
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # which is ours
     backend = "nccl" if device_type == "cuda" else "gloo"
     # Smaller groups, DeepSpeed's too, would not inherit it, and NCCL's own 10 minutes would cut in before the watchdog.
     vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)

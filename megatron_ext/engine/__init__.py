@@ -1,0 +1,1 @@
+"""One rank's pipeline stage, its sharded optimizer, and all that touches DeepSpeed."""

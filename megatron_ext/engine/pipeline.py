@@ -1,0 +1,89 @@
+"""DeepSpeed's pipeline engine around a stage. Everything that relies on DeepSpeed's internals is here."""
+
+import contextlib
+import io
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import deepspeed
+import torch.distributed as dist
+from deepspeed.pipe import DualPipeVModule
+from deepspeed.runtime.pipe import PipelineModule, ProcessTopology, schedule
+
+from ..config.recipe import Optimizer, Train
+from ..objectives.tally import Tally
+from ..parallel.mesh import Mesh
+from .optimizer import ShardedOptimizer
+from .stage import MicroBatches, Stage, Unit
+from .zero import ShardedModel
+
+
+class Engine:
+    """DeepSpeed runs the schedule and sends the activations. It sees no parameters: `ShardedModel` owns those."""
+
+    def __init__(
+        self, stage: Stage, mesh: Mesh, train: Train, settings: Optimizer, zero: int, fill: Callable[[Unit], None]
+    ) -> None:
+        self.stage, self.mesh = stage, mesh
+        self.model = ShardedModel(stage, mesh, zero, fill)
+        self.optimizer = ShardedOptimizer(self.model, settings, train.clip, stage.speed.optimizer)
+        # We use none of DeepSpeed's own operators. Left alone, it probes for them, and on CPU compiles one for 30 s.
+        deepspeed.ops.__compatible_ops__ = {}
+        deepspeed.init_distributed(dist.get_backend())
+        route = mesh.route
+        with contextlib.redirect_stdout(io.StringIO()):
+            pipeline = (DualPipeVModule if route.folded else PipelineModule)(
+                [partial(stage, stage=number) for number in range(route.stages)],  # one layer each: the split is ours
+                topology=ProcessTopology(["data", "pipe", "model"], [mesh.data.size, route.ranks, mesh.tensor.size]),
+                partition_method="uniform",
+            )
+            engine = deepspeed.initialize(model=pipeline, optimizer=self.optimizer, config=_config(train))[0]
+        self.deepspeed, self._backward_passes = engine, Counter[int]()
+        engine.device = mesh.device
+        engine.pipeline_enable_backward_allreduce = False
+        backward = partial(self._backward, engine._INSTRUCTION_MAP[schedule.BackwardPass])
+        engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | {schedule.BackwardPass: backward}
+        # The shapes are known, so they need not be sent. Nor need the loss, which `Tally` sums term by term.
+        engine._send_tensor_meta = engine._aggregate_total_loss = lambda *_: None
+        engine._recv_tensor_meta = lambda _: stage.received(train.micro_batch, mesh.device)
+
+    def train(self, micro_batches: MicroBatches, step: int, tally: Tally, lr: float, limit: float = math.inf) -> float:
+        """Take one step, and return the gradient's norm before clipping.
+
+        If that is over `limit` or not finite, nothing has moved.
+        """
+        self.optimizer.lr, self.optimizer.max_norm = lr, limit
+        self._backward_passes.clear()
+        # DeepSpeed averages over the micro-batches, and our terms are already divided by their global counts.
+        self.stage.train().begin_round(micro_batches, step, tally, len(micro_batches), self.mesh.data.reduce_)
+        self.deepspeed.train_batch(zip(micro_batches, repeat(None)))
+        return self.optimizer.norm
+
+    def evaluate(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
+        self.stage.eval().begin_round(micro_batches, step, tally, 1, self.mesh.data.reduce_)
+        self.deepspeed.eval_batch(zip(micro_batches, repeat(None)), reduce_output=None, bcast_loss=False)
+
+    def close(self) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.deepspeed.destroy()
+
+    def _backward(self, instruction: Callable[..., None], engine: Any, **arguments: int) -> None:
+        stage = self.mesh.route.ours[arguments.get("phase", 0)]
+        self._backward_passes[stage] += 1
+        self.model.begin_backward(stage, last=self._backward_passes[stage] == engine.micro_batches)
+        instruction(engine, **arguments)
+        self.model.end_backward()
+
+
+def _config(train: Train) -> dict[str, Any]:
+    return {
+        "train_batch_size": train.global_batch,
+        "train_micro_batch_size_per_gpu": train.micro_batch,
+        "gradient_clipping": 0.0,  # it defaults to 1, and without its own ZeRO it clips wrongly under a pipeline
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device at every micro-batch
+    }

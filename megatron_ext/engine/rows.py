@@ -1,0 +1,31 @@
+"""Takes the rows that each replica has read to the ranks that will train on them."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..model.batch import Batch
+from ..model.documents import attention_costs
+from ..parallel.collectives import wait
+from ..parallel.dealing import deal
+from ..parallel.mesh import Mesh
+from .stage import MicroBatches
+
+
+def distribute(tensors: list[Tensor], mesh: Mesh, micro_batch: int, dtype: torch.dtype, reverse: bool) -> MicroBatches:
+    """Deal the replicas' rows [R, 3, T] by their attention cost, and give every rank its replica's micro-batches.
+
+    Only a replica's first rank brings any; the others bring empty tensors. Rows that come with a second tensor, their
+    stored teacher states, stay where they were read, since those are thousands of times larger.
+    """
+    if mesh.leads_replica and mesh.data.size > 1 and len(tensors) == 1:
+        everyones = wait(mesh.data.start_all_gather(tensors[0]))
+        costs = attention_costs(Batch.unpack(everyones)).cpu().numpy().astype(np.float64)
+        tensors = [everyones[deal(costs, mesh.data.size)[mesh.data.rank].tolist()]]
+    for tensor in tensors if dist.get_world_size(mesh.replica_group) > 1 else ():
+        dist.broadcast(tensor, group=mesh.replica_group, group_src=0)
+    rows, *states = tensors
+    tensors = [Batch.unpack(rows).flipped().pack() if reverse else rows]
+    tensors += [each.to(dtype).view(torch.uint8) for each in states]
+    return list(zip(*(tensor.split(micro_batch) for tensor in tensors), strict=True))

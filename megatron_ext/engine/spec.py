@@ -1,0 +1,44 @@
+"""What is trained, apart from its data and its layout."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+from ..model.config import LlamaConfig
+from ..objectives.combined import Chosen
+from ..objectives.cost import cost_of
+from ..parallel.stages import Cost
+
+Precision = Literal["bf16", "fp8", "fp32"]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    model: LlamaConfig
+    objectives: Chosen
+    seq_len: int
+    precision: Precision = "fp32"
+    seed: int = 0
+    frozen: bool = False  # the backbone
+    teacher: LlamaConfig | None = None
+    teacher_layer: int | None = None  # after which its states are taken
+    stored_states: bool = False  # then the teacher's states come with the rows, and no stage holds it
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the weights and activations. In fp8 only the layers' matmuls round their inputs further."""
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+
+    @property
+    def online_teacher(self) -> LlamaConfig | None:
+        return None if self.stored_states else self.teacher
+
+    @property
+    def teacher_dim(self) -> int:
+        return self.teacher.dim if self.teacher else 0
+
+    @cached_property
+    def cost(self) -> Cost:
+        return cost_of(self.model, self.objectives, self.seq_len, self.online_teacher, self.teacher_layer, self.frozen)
