@@ -4,6 +4,7 @@ torchrun --nproc-per-node N benchmarks/gpu_job.py cuda
 """
 
 import contextlib
+import inspect
 import io
 import json
 import os
@@ -51,11 +52,12 @@ def main(device_type):
     from megatron_ext.training.loop import run_job
 
     folder = Path(on_rank_zero(tempfile.mkdtemp))
-    job = [*JOB.split(), f"train.global_batch={4 * place.size}", f"data.unique_tokens={64 * 24 * place.size}"]
+    job = [*JOB.split(), f"train.global_batch={4 * place.size}"]
 
     def on_the_cpu():
         alone = {key: value for key, value in os.environ.items() if key not in ("RANK", "WORLD_SIZE")}
         command = [sys.executable, "-m", "megatron_ext", "train", "tiny", *job, f"run_dir={folder}/cpu"]
+        command += [f"data.prepare.sources=[{inspect.__file__}]", "data.prepare.val_fraction=0"]
         subprocess.run([*command, "parallel.device=cpu"], env=alone, check=True, capture_output=True)
 
     def check(name, tolerance, *stretches):
@@ -72,7 +74,7 @@ def main(device_type):
 
     on_rank_zero(on_the_cpu)
     for number, layout in enumerate(layouts(place.size)):
-        check(f"fp32-{number}", 1e-3, layout)
+        check(f"fp32-{number}", 1e-4, layout)
     compiled = f"train.precision=bf16 speed.compile={device_type == 'cuda'} speed.recompute=selective"
     last = f"{compiled} {layouts(place.size)[-1]}"
     check("resumed", 0.1, "train.precision=bf16 train.steps=3", f"{compiled} parallel.zero=3 train.steps=5", last)

@@ -82,7 +82,9 @@ def ours(words, device, arguments):
     engine = Engine(stage, mesh, recipe.train, recipe.optimizer, recipe.parallel.zero, fill)
 
     def step(rows):
-        engine.train([(row,) for row in rows.split(1)], 1, Tally(), lr=1e-6)
+        engine.train([(row,) for row in rows.split(1)], 1, tally := Tally(), lr=1e-6)
+        loss = tally.metrics(dict.fromkeys(tally.counts, 1), mesh.data.reduce_)["loss"]
+        assert 1 < loss < 100, "a GPU multiplies zeros and NaNs faster than real numbers"
 
     torch.cuda.reset_peak_memory_stats()
     rates = timed(step, device), timed(step, device, whole_rows=False)

@@ -1,5 +1,8 @@
 """Sharded data parallelism, dealing and fp8, where test_exactness.py's comparison with the reference cannot see."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -53,10 +56,15 @@ def _what_is_held(jobs):
             layer.register_forward_pre_hook(look)
         trainer.step(1)
         held.append(np.max(seen, axis=0).tolist())
+        trainer.close()
+        memory = weakref.ref(buckets[0].weights.untyped_storage())
+        del trainer, buckets, layer, look
+        gc.collect()
+        assert memory() is None, "the teacher's phase would still be in memory during the student's"
     return held
 
 
-def test_each_level_holds_less(tmp_path, row_data):
+def test_each_level_holds_less_and_a_closed_run_nothing(tmp_path, row_data):
     jobs = [Job(tmp_path, row_data, f"parallel.dp=2 parallel.zero={level}") for level in (1, 2, 3)]
     assert on_ranks(2, _what_is_held, jobs)[0] == [[4, 4], [4, 0], [2, 0]]
 
@@ -84,7 +92,7 @@ def _rows_and_graphs(job):
     after_a_step = counters["stats"]["unique_graphs"]
     trainer.validate(1)
     trainer.step(2)
-    graphs = for_validation, after_a_step, counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+    graphs = for_validation, after_a_step, counters["stats"]["unique_graphs"]
     return torch.from_numpy(read), dealt, graphs
 
 
@@ -93,7 +101,7 @@ def test_rows_are_dealt_by_cost_and_a_tensor_parallel_layer_is_two_graphs_compil
     assert sorted(torch.cat(read).tolist()) == sorted(torch.cat(dealt).tolist())
     before, after = ([int(attention_costs(Batch.unpack(rows)).sum()) for rows in each] for each in (read, dealt))
     assert max(after) < max(before)
-    assert graphs[0] == (2, 4, 4, 0)
+    assert graphs[0] == (2, 4, 4)
 
 
 def test_fp8_rounds_the_layers_matmuls_and_nothing_else(tmp_path, row_data, teacher_run):

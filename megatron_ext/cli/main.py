@@ -9,6 +9,7 @@ from pathlib import Path
 from data_pipeline.errors import InputError, Stopped
 
 from ..bench.options import add_workload_options
+from ..noise import quiet_libraries
 from .arguments import positive
 from .evaluation_options import add_evaluation_commands
 
@@ -25,6 +26,7 @@ def run(words: list[str]) -> None:
 
 
 def main() -> int:
+    quiet_libraries()
     try:
         run(sys.argv[1:])
         sys.stdout.flush()

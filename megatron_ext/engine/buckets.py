@@ -54,10 +54,12 @@ class Bucket:
         self.weights = whole.to(dtype)
         self._shard = self.weights[self._ours].clone() if transient else self.weights[self._ours]
         self.master = self._shard if whole is self.weights else whole[self._ours].clone()
-        for number, (place, span) in enumerate(zip(places, self._spans, strict=True)):
+        for place, span in zip(places, self._spans, strict=True):
             place.parameter.data = self.weights[span].view(place.parameter.shape)
-            if self.trained:
-                place.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, number))
+        self._hooks = [
+            place.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, number))
+            for number, place in enumerate(places if self.trained else [])
+        ]
         self._gradients: Tensor | None = None
         self._unwritten: set[int] = set()
         self._pending: Tensor | None = None
@@ -117,6 +119,10 @@ class Bucket:
                 run = shard[start - self._ours.start : stop - self._ours.start]
                 for offset, view in boxes_of(run, start - span.start, place.parameter.shape, place.offset):
                     yield place, offset, view
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def _buffer(self) -> Tensor:
         if self._gradients is None:

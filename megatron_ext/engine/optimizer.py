@@ -9,6 +9,7 @@ import torch
 from ..checkpoint.saving import Piece
 from ..checkpoint.store import WEIGHT
 from ..config.recipe import Optimizer
+from .buckets import ALIGNMENT
 from .zero import Role, ShardedModel
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -45,9 +46,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Update the weights, unless the gradient's norm is over `max_norm` or not finite."""
         self.model.finish_gradients()
         gradients: dict[Any, Role] = {bucket.master.grad: role for bucket, role in self.model.roles.items()}
-        norms = torch._foreach_norm(list(gradients))
-        once = [norm * (role.copies.rank == 0) for norm, role in zip(norms, gradients.values(), strict=True)]
-        self.norm = math.sqrt(self.model.mesh.world.reduce_(torch.stack(once).double().square().sum()))
+        squares = [_sum_of_squares(gradient) for gradient, role in gradients.items() if role.copies.rank == 0]
+        total = torch.stack(squares).double().sum() if squares else next(iter(gradients)).new_zeros(()).double()
+        self.norm = math.sqrt(self.model.mesh.world.reduce_(total))
         if math.isfinite(self.norm) and self.norm <= self.max_norm:
             if self.clip and (factor := self.clip / (self.norm + 1e-6)) < 1:
                 torch._foreach_mul_(list(gradients), factor)
@@ -72,3 +73,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for state in self.adam.state.values():
             state["step"].fill_(updates)
         self.model.publish()
+
+
+def _sum_of_squares(shard: torch.Tensor) -> torch.Tensor:
+    """Sum in two stages. On a CPU, one norm over millions of elements is off in the fifth digit, by the layout."""
+    return torch.linalg.vector_norm(shard.view(-1, ALIGNMENT), dim=1).square().sum()

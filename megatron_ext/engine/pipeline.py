@@ -68,6 +68,10 @@ class Engine:
         self.deepspeed.eval_batch(zip(micro_batches, repeat(None)), reduce_output=None, bcast_loss=False)
 
     def close(self) -> None:
+        """Break the cycles that run through autograd, where Python's collector cannot see them."""
+        self.deepspeed.loss = self.deepspeed.pipe_buffers = None
+        for bucket in self.model.buckets:
+            bucket.close()
         with contextlib.redirect_stdout(io.StringIO()):
             self.deepspeed.destroy()
 

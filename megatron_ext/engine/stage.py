@@ -6,17 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..kernels.fp8 import Float8Matmul
 from ..model.attention import Geometry, Mixer
 from ..model.batch import Batch
 from ..model.config import Speed
 from ..model.documents import documents_in
-from ..model.llama import Layer, Llama, tune_layers
+from ..model.llama import Llama, tune_layers
 from ..model.teacher import Teacher
 from ..objectives.base import Context, Corpus, States
 from ..objectives.combined import Objectives
 from ..objectives.tally import Key, Reduce, Tally, reduced
-from ..parallel.layers import Embedding, Sharded
+from ..parallel.layers import Embedding
 from ..parallel.stages import Route, Split
 from ..parallel.tensor import SequenceGroup, TensorGroup
 from .spec import ModelSpec
@@ -78,9 +77,7 @@ class Stage(nn.Module):
                 corpus = corpus or Corpus.uniform(config.vocab_size, spec.seq_len)
                 context = Context(config, group, spec.seed, spec.teacher_dim, corpus, speed)
                 self.objectives = Objectives(spec.objectives, context)
-        tune_layers(self, speed)
-        if spec.precision == "fp8":
-            _use_fp8(self, Float8Matmul())
+        tune_layers(self, speed, fp8=spec.precision == "fp8")
         self.teacher: Teacher | None = None
         if shape := spec.online_teacher:
             layers = [number for stage in route.ours for number in split.teacher[stage]]
@@ -178,10 +175,3 @@ class Stage(nn.Module):
         trunk = tokens.all_tokens(trunk, batch.tokens.shape) if self.spec.objectives else trunk
         states = States(trunk, final, geometry, extras)
         return self.objectives(states, batch, self.head, self.round.scales, self.round.tally)
-
-
-def _use_fp8(root: nn.Module, matmul: Float8Matmul) -> None:
-    for layer in root.modules():
-        for module in layer.modules() if isinstance(layer, Layer) else ():
-            if isinstance(module, Sharded):
-                module.matmul = matmul

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..parallel.layers import Sharded
 from . import fused_rowwise, rowwise
 
-CPU_CHUNK, GPU_CHUNK = 256, 1024  # tokens
+CPU_CHUNK, GPU_CHUNK = 256, 2048  # tokens
 ALIGNMENT = 64  # of the chunk's rows: with an odd vocabulary, cuBLAS would fall back to its slow kernels
 
 

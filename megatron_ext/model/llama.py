@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..parallel.layers import ColumnLinear, Embedding, RowLinear, project
+from ..kernels.fp8 import Float8Matmul
+from ..parallel.layers import ColumnLinear, Embedding, RowLinear, Sharded, project
 from ..parallel.tensor import TensorGroup
 from .attention import Attention, Geometry
 from .config import LlamaConfig, Shape, Speed
@@ -19,6 +20,8 @@ OVERLAP: dict[str, Any] = {
     "reorder_for_compute_comm_overlap": True,
     "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
 }
+# It would also fuse fp8's transposing casts into the norms' backward kernels, which then take ten times as long.
+FAST_CASTS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def rms_norm(config: Shape, width: int | None = None) -> RmsNorm:
@@ -70,14 +73,17 @@ class Layer(nn.Module):
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
-def tune_layers(root: nn.Module, speed: Speed) -> None:
-    """Switch on recomputation and compilation for every layer under `root`."""
-    for layer in root.modules():
-        if isinstance(layer, Layer):
-            layer.recompute, layer.mlp.recompute = speed.recompute == "layer", speed.recompute == "selective"
-            for half in ("before_attention", "after_attention") if speed.compile else ():
-                options = OVERLAP if layer.mlp.group.size > 1 else None
-                setattr(layer, half, torch.compile(getattr(layer, half), dynamic=False, options=options))
+def tune_layers(root: nn.Module, speed: Speed, fp8: bool = False) -> None:
+    """Switch on recomputation, fp8 and compilation for every layer under `root`."""
+    matmul = Float8Matmul() if fp8 else F.linear
+    for layer in (module for module in root.modules() if isinstance(module, Layer)):
+        layer.recompute, layer.mlp.recompute = speed.recompute == "layer", speed.recompute == "selective"
+        for module in layer.modules():
+            if isinstance(module, Sharded):
+                module.matmul = matmul
+        options = (OVERLAP if layer.mlp.group.size > 1 else {}) | (FAST_CASTS if fp8 else {})
+        for half in ("before_attention", "after_attention") if speed.compile else ():
+            setattr(layer, half, torch.compile(getattr(layer, half), dynamic=False, options=options))
 
 
 class Llama(nn.Module):

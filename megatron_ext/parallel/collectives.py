@@ -53,11 +53,11 @@ class Group:
 
     def start_reduce_scatter(self, whole: Tensor) -> Tensor:
         """Start to sum [size n, ...] over the ranks. `finish_reduce_scatter` gives this rank's [n, ...] of the sum."""
-        if whole.is_cpu:  # gloo's own reduce-scatter is an all-reduce, which sends twice the bytes
+        if whole.device.type == "cpu":  # gloo's own reduce-scatter is an all-reduce, which sends twice the bytes
             sizes = [len(whole) // self.size] * self.size
             return _functional.all_to_all_single(whole.contiguous(), sizes, sizes, self.name)
         return _functional.reduce_scatter_tensor(whole.contiguous(), "sum", self.size, self.name)
 
     def finish_reduce_scatter(self, pending: Tensor) -> Tensor:
         arrived = wait(pending)
-        return arrived.unflatten(0, (self.size, -1)).sum(0) if arrived.is_cpu else arrived
+        return arrived.view(self.size, -1, *arrived.shape[1:]).sum(0) if arrived.device.type == "cpu" else arrived

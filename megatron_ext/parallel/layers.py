@@ -35,8 +35,8 @@ class ColumnLinear(Sharded):
 
 def project(hidden: Tensor, *layers: ColumnLinear) -> tuple[Tensor, ...]:
     """Apply several layers to one input [..., D], so that they share one exchange in each pass."""
-    group = layers[0].group
-    if group.size > 1 and layers[0].matmul is F.linear and layers[0].weight.requires_grad:
+    group, trained = layers[0].group, torch.is_grad_enabled() and layers[0].weight.requires_grad
+    if group.size > 1 and trained and layers[0].matmul is F.linear:
         return group.enter_and_project(hidden, *[layer.weight for layer in layers])
     whole = group.enter(hidden)
     return tuple([layer.matmul(whole, layer.weight) for layer in layers])

@@ -29,7 +29,7 @@ def run_job(job: Job, device: torch.device, stop: StopRequest) -> None:
         if job.only == "teacher":
             return
         on_rank_zero(lambda: export_run(student.folder / "teacher"))
-        gc.collect()  # DeepSpeed's hooks form cycles, which would keep stage 1 in the device's memory
+        gc.collect()  # the engine is in cycles, which would keep stage 1 in the device's memory
     elif teacher is not None:
         on_rank_zero(lambda: say(f"teacher: already trained, in {teacher.folder}"))
     if teacher is not None and student.recipe.teacher.states == "stored":

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +13,7 @@ from data_pipeline.errors import InputError
 
 from ..config.checks import check_recipe
 from ..config.recipe import Recipe
+from ..noise import quiet_libraries
 from .watchdog import Watchdog
 
 TIMEOUT = timedelta(
@@ -73,7 +73,7 @@ def join(place: Place, device_type: str, hang_minutes: float = 30) -> torch.devi
     os.environ.update(
         DS_ACCELERATOR=device_type, RANK=str(place.rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(place.size)
     )
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # which is ours
+    quiet_libraries()
     backend = "nccl" if device_type == "cuda" else "gloo"
     # Smaller groups, DeepSpeed's too, would not inherit it, and NCCL's own 10 minutes would cut in before the watchdog.
     vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)
