@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The packages as setup.py nests them, which is how the type and layer checks must see them.
+INSTALLED := build/lint
 
 .PHONY: install demo test lint soak gpu-check
 
@@ -27,4 +29,7 @@ gpu-check: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	rm -rf $(INSTALLED) && mkdir -p $(INSTALLED) && cp -r data_pipeline megatron_ext $(INSTALLED)
+	cp -r eval recipes slurm $(INSTALLED)/megatron_ext
+	cd $(INSTALLED) && "$(CURDIR)/$(BIN)/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache"
+	cd $(INSTALLED) && "$(CURDIR)/$(BIN)/lint-imports" "$(CURDIR)/pyproject.toml" --no-cache --no-logo

@@ -14,7 +14,7 @@ setup(
         "megatron_ext": ["py.typed"],
         "megatron_ext.planning": ["gpus/*.yaml"],
         "megatron_ext.eval.report": ["*.html"],
-        "megatron_ext.recipes": ["*.yaml"],
+        "megatron_ext.recipes": ["*/*.yaml"],
         "megatron_ext.slurm": ["*.sbatch"],
     },
 )

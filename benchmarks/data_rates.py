@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from data_pipeline.dataset import Dataset
-from data_pipeline.loader import Loader
-from data_pipeline.mixture import Mixture
+from data_pipeline.load.dataset import Dataset
+from data_pipeline.load.loader import Loader
+from data_pipeline.load.mixture import Mixture
 from data_pipeline.tokenizer import load_tokenizer
 
 DOCUMENT = 4000  # characters, as on the web

@@ -20,19 +20,19 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from megatron_ext.bench.table import choose
-from megatron_ext.bench.workloads import Workload, alone
-from megatron_ext.engine.backends import attention_backends, settled
+from megatron_ext.config.layout import PipelineLayout
+from megatron_ext.config.model import LlamaConfig, PerformanceConfig
+from megatron_ext.engine.backends import attention_backends, resolve_backends
 from megatron_ext.eval.generation.cache import Cache, Window
 from megatron_ext.kernels.vocabulary import VocabularyPass
 from megatron_ext.model.batch import NO_LABEL, Batch, ahead
-from megatron_ext.model.config import LlamaConfig, Speed
 from megatron_ext.model.documents import documents_in
+from megatron_ext.objectives.accumulator import LossAccumulator
 from megatron_ext.objectives.registry import Registry
-from megatron_ext.objectives.tally import Tally
 from megatron_ext.parallel.layers import Embedding
-from megatron_ext.parallel.stages import Route
 from megatron_ext.parallel.tensor import TensorGroup
+from megatron_ext.planning.bench.table import choose
+from megatron_ext.planning.bench.workloads import Workload, alone
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2**-4}  # of a tensor's norm
 SMALL = LlamaConfig(dim=256, layers=2, heads=4, kv_heads=2, vocab_size=5003)
@@ -120,7 +120,7 @@ def attention(device):
     def decode(like, backend):
         cache = Cache(SMALL, 2, 20, like, backend)
         for (starts, width), inputs in zip(windows, given, strict=True):
-            attend = cache.geometry(Window(starts, width, like.device)).mixer
+            attend = cache.attention_context(Window(starts, width, like.device)).attention_fn
             yield attend(*(each.to(like) for each in inputs), None).flatten()
 
     exact = list(decode(torch.zeros(0).double(), "sdpa"))
@@ -137,18 +137,18 @@ def stage(device):
     """Every gradient of every objective together, against the CPU's path in fp64, and with no wait for the device."""
     chosen, tokens = choose("+".join(Registry().names), 2), torch.randint(SMALL.vocab_size, POSITIONS.shape)
     rows, weights = packed_batch(tokens).pack(), None
-    reference = Workload(SMALL, chosen, 2, 256, torch.device("cpu"), "fp32", Speed(attention="sdpa"))
+    reference = Workload(SMALL, chosen, 2, 256, torch.device("cpu"), "fp32", PerformanceConfig(attention="sdpa"))
 
     def gradients(workload, passes, dtype=None):
         nonlocal weights
-        built = workload.build(Route(), workload.cost.split(Route()))
+        built = workload.build(PipelineLayout(), workload.cost.split(PipelineLayout()))
         both = torch.nn.ModuleList([built, built.teacher.model]).to(dtype)
         weights = weights or {name: value.bfloat16() for name, value in both.state_dict().items()}
         both.load_state_dict(weights)
         micro_batch = (rows.to(workload.device),)
         for number in range(passes):  # the first may compile
             built.zero_grad()
-            built.begin_round([micro_batch], 1, Tally())
+            built.begin_step([micro_batch], 1, LossAccumulator())
             if strict := number and workload.device.type == "cuda":
                 torch.cuda.set_sync_debug_mode("error")
             try:
@@ -163,7 +163,7 @@ def stage(device):
     cases = [("fp32", {}), ("bf16", {}), ("bf16", {"recompute": "layer"}), ("bf16", compiled)]
     for precision, options in cases:
         workload = replace(reference, device=device, precision=precision)
-        speed = settled(Speed(**options), device, workload.dtype, [SMALL])
+        speed = resolve_backends(PerformanceConfig(**options), device, workload.dtype, [SMALL])
         # JTP's slots start nearly equal, so its attention's gradients are small differences.
         what, tolerance = f"{speed.attention}, {speed.losses} {options}", 2 * TOLERANCE[workload.dtype]
         compare(what, gradients(replace(workload, speed=speed), 2), exact, workload.dtype, tolerance)
@@ -184,12 +184,12 @@ def apex(device):
     with alone(device):
         for name in ("apex", "torch"):
             torch.manual_seed(0)
-            workload = Workload(SMALL, {}, 2, 256, device, "fp32", Speed(attention="sdpa", optimizer=name))
+            workload = Workload(SMALL, {}, 2, 256, device, "fp32", PerformanceConfig(attention="sdpa", optimizer=name))
             engine, batches = workload.engine(), [(workload.batch().pack(),)]
             for limit in (float("inf"), 0, float("inf")):  # the second is skipped
-                engine.train(batches, 1, Tally(), 1e-5, limit)
+                engine.train(batches, 1, LossAccumulator(), 1e-5, limit)
             assert engine.optimizer.updates == 2
-            states.append([piece.values.double() for piece in engine.optimizer.pieces(copies=False)])
+            states.append([shard.values.double() for shard in engine.optimizer.shards(copies=False)])
     compare("apex", *states, torch.float32)
 
 

@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 import yaml
 
-from megatron_ext.bench.measure import best_seconds
-from megatron_ext.bench.table import SIZES
-from megatron_ext.bench.workloads import Workload
-from megatron_ext.engine.backends import attention_backends, settled
-from megatron_ext.model.config import Speed
-from megatron_ext.parallel.stages import Route, Split
+from megatron_ext.config.layout import PipelineLayout
+from megatron_ext.config.model import PerformanceConfig
+from megatron_ext.engine.backends import attention_backends, resolve_backends
+from megatron_ext.launch.world import given_rank, join
+from megatron_ext.parallel.stages import LayerSplit
+from megatron_ext.planning.bench.measure import best_seconds
+from megatron_ext.planning.bench.table import SIZES
+from megatron_ext.planning.bench.workloads import Workload
 from megatron_ext.planning.hardware import local_hardware, wire_bytes
-from megatron_ext.training.world import given_place, join
 
 LAYERS, REPEATS = 4, 10
 MODEL, _, SEQ_LEN = SIZES["8b"]
@@ -44,9 +45,9 @@ def kernel_seconds(work, passes):
 
 
 def layer_seconds(device, precision, attention):
-    speed = settled(Speed(attention=attention, compile=True), device, torch.bfloat16, [MODEL])
+    speed = resolve_backends(PerformanceConfig(attention=attention, compile=True), device, torch.bfloat16, [MODEL])
     workload = Workload(MODEL, {}, 1, SEQ_LEN, device, precision, speed)
-    work = workload.stage(Route(1, 3), Split([range(LAYERS)] * 3, [range(0)] * 3))
+    work = workload.stage(PipelineLayout(1, 3), LayerSplit([range(LAYERS)] * 3, [range(0)] * 3))
     seconds = kernel_seconds(work, LAYERS)
     parts = ", ".join(f"{kind} {1e3 * time:.2f} ms" for kind, time in sorted(seconds.items()))
     say(f"  a layer in {precision}, by {speed.attention}: {parts}")
@@ -65,7 +66,7 @@ def say(text):
 
 
 def main(file):
-    device = join(given_place(os.environ), "cuda")
+    device = join(given_rank(os.environ), "cuda")
     table, flops = local_hardware().model_dump(), 6 * MODEL.layer_products * SEQ_LEN / 1e12
     backends = [name for name in attention_backends(device, torch.bfloat16, [MODEL]) if name not in ("sdpa", "flash2")]
     table["name"], table["attention_tflops"] = f"measured {torch.cuda.get_device_name(device)}", {}
@@ -80,7 +81,9 @@ def main(file):
         with_casts = fp8["matmuls"] + fp8["elementwise"] - seconds["elementwise"]
         table["matmul_tflops"]["fp8"] = round(flops / with_casts)
 
-    losses = Workload(MODEL, {}, 1, SEQ_LEN, device, "bf16", settled(Speed(), device, torch.bfloat16, [MODEL]))
+    losses = Workload(
+        MODEL, {}, 1, SEQ_LEN, device, "bf16", resolve_backends(PerformanceConfig(), device, torch.bfloat16, [MODEL])
+    )
     for chunk in (1024, 2048, 4096):
         work = replace(losses, speed=losses.speed.model_copy(update={"chunk_tokens": chunk})).loss_pass()
         seconds = kernel_seconds(work, 1)

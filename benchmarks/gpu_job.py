@@ -18,11 +18,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.checkpoint.store import Checkpoint
-from megatron_ext.config.loading import load_recipe
+from megatron_ext.jobs.job import plan_job
+from megatron_ext.jobs.phases import run_phases
+from megatron_ext.jobs.recipes import load_recipe
+from megatron_ext.launch.stopping import StopRequest
+from megatron_ext.launch.world import fit_to_world, given_rank, join
 from megatron_ext.parallel.mesh import on_rank_zero
-from megatron_ext.training.job import plan_job
-from megatron_ext.training.stopping import StopRequest
-from megatron_ext.training.world import fit_to_world, given_place, join
 
 JOB = (
     "objectives.nextlat=on objectives.fsp_revlm=on teacher.train.steps=4 optimizer.schedule=constant "
@@ -47,9 +48,9 @@ def figures(run):
 
 
 def main(device_type):
-    place = given_place(os.environ)
+    place = given_rank(os.environ)
     device = join(place, device_type)
-    from megatron_ext.training.loop import run_job
+    pass
 
     folder = Path(on_rank_zero(tempfile.mkdtemp))
     job = [*JOB.split(), f"train.global_batch={4 * place.size}"]
@@ -65,7 +66,7 @@ def main(device_type):
             keys = [f"run_dir={folder / name}", f"data.path={folder}/cpu/data/rows", f"parallel.device={device_type}"]
             recipe = fit_to_world(load_recipe("tiny", [*job, *keys, *settings.split()]), place.size, place.size)
             with contextlib.redirect_stdout(io.StringIO()):
-                run_job(on_rank_zero(lambda recipe=recipe: plan_job(recipe)), device, StopRequest())
+                run_phases(on_rank_zero(lambda recipe=recipe: plan_job(recipe)), [], device, StopRequest())
         pairs = zip(figures(folder / name), figures(folder / "cpu"), strict=True)
         error = max(float((ours - exact).norm() / exact.norm()) for ours, exact in pairs)
         if place.rank == 0:

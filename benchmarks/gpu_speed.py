@@ -20,16 +20,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ext.config.loading import load_recipe
-from megatron_ext.engine.backends import settled
+from megatron_ext.engine.backends import resolve_backends
 from megatron_ext.engine.stage import Stage
+from megatron_ext.jobs.recipes import load_recipe
+from megatron_ext.launch.world import given_rank, join
 from megatron_ext.model.batch import NO_LABEL, Batch, ahead
-from megatron_ext.objectives.tally import Tally
+from megatron_ext.objectives.accumulator import LossAccumulator
 from megatron_ext.parallel.mesh import Mesh
-from megatron_ext.planning.blueprint import Blueprint
+from megatron_ext.planning.job_spec import JobSpec
 from megatron_ext.planning.rehearsal import as_one_rank_of
 from megatron_ext.planning.timeline import DOCUMENT_SIGMA, MEDIAN_DOCUMENT
-from megatron_ext.training.world import given_place, join
 
 SEQ_LEN, VOCABULARY, ROWS, STEPS = 8192, 128_256, 2, 5  # rows for each GPU, as at 256 GPUs
 NOT_COMPUTE = ("data_parallel_traffic", "slowest_replica")
@@ -67,9 +67,9 @@ def start_estimate(words, table):
 def ours(words, device, arguments):
     from megatron_ext.engine.pipeline import Engine
 
-    blueprint = Blueprint.of(recipe := load_recipe(words[0], words[1:]))
-    spec, mesh = blueprint.spec, Mesh.create(recipe.parallel.dp, 1, 1, device)
-    speed = settled(recipe.speed, device, spec.dtype, [spec.model])
+    job = JobSpec.of(recipe := load_recipe(words[0], words[1:]))
+    spec, mesh = job.spec, Mesh.create(recipe.parallel, device)
+    speed = resolve_backends(recipe.speed, device, spec.dtype, [spec.model])
     tables = ["h100", *filter(None, [arguments.table])] if dist.get_rank() == 0 else []
     estimates = {table: start_estimate([*words, f"speed.attention={speed.attention}"], table) for table in tables}
 
@@ -78,12 +78,12 @@ def ours(words, device, arguments):
             matrix.data = torch.empty_like(matrix, device=device).normal_(std=0.02)
 
     torch.manual_seed(0)
-    stage = Stage(spec, speed, mesh.route, spec.cost.split(mesh.route), mesh.tensor)
+    stage = Stage(spec, speed, mesh.pipeline, spec.cost.split(mesh.pipeline), mesh.tensor)
     engine = Engine(stage, mesh, recipe.train, recipe.optimizer, recipe.parallel.zero, fill)
 
     def step(rows):
-        engine.train([(row,) for row in rows.split(1)], 1, tally := Tally(), lr=1e-6)
-        loss = tally.metrics(dict.fromkeys(tally.counts, 1), mesh.data.reduce_)["loss"]
+        engine.train([(row,) for row in rows.split(1)], 1, accumulator := LossAccumulator(), lr=1e-6)
+        loss = accumulator.metrics(dict.fromkeys(accumulator.counts, 1), mesh.data.reduce_)["loss"]
         assert 1 < loss < 100, "a GPU multiplies zeros and NaNs faster than real numbers"
 
     torch.cuda.reset_peak_memory_stats()
@@ -146,7 +146,7 @@ def main():
     parser.add_argument("--torchtitan", action="store_true")
     parser.add_argument("--as-one-of", type=int, metavar="GPUS")
     arguments = parser.parse_args()
-    device = torch.device("cuda", 0) if arguments.as_one_of else join(given_place(os.environ), "cuda")
+    device = torch.device("cuda", 0) if arguments.as_one_of else join(given_rank(os.environ), "cuda")
     ranks = arguments.as_one_of or dist.get_world_size()
     layers = min(32, 8 * ranks)
     jobs = [["8b-ntp"], *[["8b-ntp", "train.precision=fp8"]] * (torch.cuda.get_device_capability() >= (8, 9))]

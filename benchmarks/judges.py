@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from megatron_ext.config.recipe import Evaluation
-from megatron_ext.eval.problems import PROBLEM_SETS
+from megatron_ext.eval.benchmarks.problems import PROBLEM_SETS
+from megatron_ext.eval.benchmarks.sampling import verdicts
+from megatron_ext.eval.benchmarks.sandbox import Sandbox
 from megatron_ext.eval.records import read_records
-from megatron_ext.eval.sampling import verdicts
-from megatron_ext.eval.sandbox import Sandbox
 
 SOLUTIONS = {"mbpp": "code", "gsm8k": "answer", "math": "solution"}
 

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 import torch
 import torch.nn.functional as F
 
-from megatron_ext.bench.measure import best_seconds, floor_of, peak_bytes
 from megatron_ext.kernels.vocabulary import VocabularyPass
 from megatron_ext.parallel.layers import Embedding
 from megatron_ext.parallel.tensor import TensorGroup
+from megatron_ext.planning.bench.measure import best_seconds, floor_of, peak_bytes
 
 
 def autograd(head, final, guesses, labels):

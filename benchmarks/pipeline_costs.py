@@ -6,10 +6,11 @@ python benchmarks/pipeline_costs.py [--stages 3] [the options of `foresight benc
 import argparse
 from dataclasses import replace
 
-from megatron_ext.bench.measure import best_seconds
-from megatron_ext.bench.options import add_workload_options
-from megatron_ext.bench.table import choose, describe, workload_from
-from megatron_ext.parallel.stages import Route
+from megatron_ext.cli.bench import workload_from
+from megatron_ext.cli.bench_options import add_workload_options
+from megatron_ext.config.layout import PipelineLayout
+from megatron_ext.planning.bench.measure import best_seconds
+from megatron_ext.planning.bench.table import choose, describe
 
 
 def main():
@@ -21,7 +22,7 @@ def main():
     online = replace(workload_from(arguments), chosen=choose("nextlat+fsp_revlm", 1))
     print(describe(online))
 
-    teacher, batch = online.build(Route(), online.cost.split(Route())).teacher, online.batch()
+    teacher, batch = online.build(PipelineLayout(), online.cost.split(PipelineLayout())).teacher, online.batch()
     works = {
         "online": online.stage(),
         "given": replace(online, online_teacher=False).stage(),
@@ -32,8 +33,10 @@ def main():
         f"An online teacher adds {(seconds['online'] - seconds['given']) / seconds['alone']:.2f}x its own forward pass."
     )
 
-    routes = [Route(rank, arguments.stages) for rank in range(arguments.stages)]
-    seconds = best_seconds({route.rank: online.stage(route) for route in routes}, online.device, arguments.repeats)
+    routes = [PipelineLayout(rank, arguments.stages) for rank in range(arguments.stages)]
+    seconds = best_seconds(
+        {pipeline.rank: online.stage(pipeline) for pipeline in routes}, online.device, arguments.repeats
+    )
     loads = online.cost.by_rank(online.cost.split(routes[0]), routes[0])
     for rank, load in enumerate(loads):
         modelled, measured = load / sum(loads), seconds[rank] / sum(seconds.values())

@@ -18,10 +18,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_ext.bench.measure import best_seconds
-from megatron_ext.config.loading import load_recipe
-from megatron_ext.planning.blueprint import Blueprint
+from megatron_ext.jobs.recipes import load_recipe
+from megatron_ext.planning.bench.measure import best_seconds
 from megatron_ext.planning.hardware import load_hardware
+from megatron_ext.planning.job_spec import JobSpec
 from megatron_ext.planning.rehearsal import Rehearsal
 
 ROOT, CPU = Path(__file__).parent.parent, torch.device("cpu")
@@ -74,10 +74,10 @@ def compare(commit, folder):
     constants = {"matmul_tflops": {"fp32": tflops}, "attention_tflops": {"flash2": tflops}, "pair_gb_per_second": link}
     hardware = load_hardware("h100").model_copy(update=constants | {"memory_gb_per_second": memory})
 
-    blueprint = Blueprint.of(load_recipe("tiny", JOB))
-    parts = Rehearsal.of(blueprint, hardware).seconds()
+    job = JobSpec.of(load_recipe("tiny", JOB))
+    parts = Rehearsal.of(job, hardware).seconds()
     # The earlier path all-reduces all the gradients and then gathers all the weights, with nothing beside either.
-    size = 4 * blueprint.parameters["total"]
+    size = 4 * job.parameters["total"]
     exposed = sum(hardware.collective_seconds(kind, size, [0, 1]) for kind in ("all_reduce", "all_gather"))
     estimates = sum(parts.values()) - parts["data_parallel_traffic"] + exposed, sum(parts.values())
     measured = step_seconds(earlier, folder / "earlier-run"), step_seconds(ROOT, folder / "run")

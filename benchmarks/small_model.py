@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from megatron_ext.checkpoint.hugging_face import to_hugging_face
-from megatron_ext.config.loading import load_recipe
+from megatron_ext.jobs.recipes import load_recipe
 
 RECIPE, WARM_UP, STEPS = "path-star-small-ntp", 20, 100
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from data_pipeline.dataset import Dataset
+from data_pipeline.load.dataset import Dataset
+from data_pipeline.load.mixture import Mixture
 from data_pipeline.manifest import MANIFEST, Manifest, SplitCounts, TokenizerInfo, checksum
 from data_pipeline.mds import shard_name
-from data_pipeline.mixture import Mixture
 from data_pipeline.writing import rows_per_shard
 
 TOKENS, SEQ_LEN, SLOTS, NODES, SOURCES = 10**12, 8192, 512, 64, 4

@@ -11,6 +11,7 @@ from pathlib import Path
 import tokenizers
 
 from .errors import InputError
+from .sentencepiece_model import MODEL_FILE, convert
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
 PROBE = "  def f():\r\n\treturn 'ﬁ É e\u0301 \u212b'  # 日本語 🙂 \n\n"
@@ -100,15 +101,13 @@ class Tokenizer:
 
 def load_tokenizer(name: str) -> Tokenizer:
     """From a folder, a sentencepiece model file, or a name on the Hugging Face hub."""
-    from .sentencepiece_model import MODEL_FILE, convert
-
     path = Path(name).expanduser()
     if path.is_file() and path.name == FILES[0]:
         path = path.parent
     if path.is_file():
-        return convert(path)
+        return Tokenizer(*convert(path))
     if (path / MODEL_FILE).is_file() and not (path / FILES[0]).is_file():
-        return convert(path / MODEL_FILE)
+        return Tokenizer(*convert(path / MODEL_FILE))
     if (path / FILES[0]).is_file() and not any((path / name).is_file() for name in (FILES[1], "config.json")):
         raise InputError(
             f"tokenizer {name}: {FILES[1]}, which names BOS and EOS, is missing; copy it beside {FILES[0]}"

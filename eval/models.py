@@ -12,7 +12,8 @@ from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 from megatron_ext.checkpoint.export import ABOUT, export, is_exported
 from megatron_ext.checkpoint.hugging_face import locate
-from megatron_ext.checkpoint.store import RECORD, Checkpoint
+from megatron_ext.checkpoint.store import Checkpoint
+from megatron_ext.runs.directory import RECORD, RunDirectory
 
 HUB_FILES = ["*.json", "*.safetensors", "*.model", "*.txt"]
 
@@ -27,7 +28,7 @@ class Model:
     def named(cls, name: str) -> "Model":
         """A run (for its latest checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
         path = Path(name).expanduser()
-        if (path / RECORD).exists() or (path / "recipe.yaml").exists():
+        if (path / RECORD).exists() or RunDirectory(path).exists:
             checkpoint = Checkpoint.latest(path.resolve())
             model, reverse = cls(name, checkpoint.folder, checkpoint), checkpoint.record.run.reverse
         else:
@@ -40,9 +41,8 @@ class Model:
         return model
 
     @property
-    def run(self) -> Path | None:
-        run = self.checkpoint.run_dir if self.checkpoint else None
-        return run if run and (run / "recipe.yaml").exists() else None
+    def run(self) -> RunDirectory | None:
+        return self.checkpoint.run if self.checkpoint and self.checkpoint.run.exists else None
 
     @cached_property
     def weights(self) -> str:
@@ -58,7 +58,7 @@ class Model:
         if self.checkpoint is None:
             yield self.folder
         elif is_exported(self.checkpoint):
-            yield self.checkpoint.run_dir / "hf"
+            yield self.checkpoint.run.export
         else:
             self.checkpoint.verify()
             with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as folder:

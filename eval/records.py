@@ -9,7 +9,7 @@ from zipfile import BadZipFile
 import fsspec
 
 from data_pipeline.errors import InputError
-from data_pipeline.formats import UNREADABLE
+from data_pipeline.prepare.formats import UNREADABLE
 
 Records = list[dict[str, Any]]
 

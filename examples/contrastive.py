@@ -37,5 +37,5 @@ class Contrastive(Objective):
         # Each position keeps its own future too, so that the loss is finite even where it is not counted.
         own = torch.eye(scores.shape[-1], dtype=torch.bool, device=scores.device)
         allowed = self.counts(batch)[Term()][:, None, :] | own
-        log_chances = scores.masked_fill(~allowed, -torch.inf).log_softmax(-1)
-        return {Term(): -log_chances.diagonal(dim1=1, dim2=2)}  # [B, T]; the trainer masks, sums and divides
+        log_probs = scores.masked_fill(~allowed, -torch.inf).log_softmax(-1)
+        return {Term(): -log_probs.diagonal(dim1=1, dim2=2)}  # [B, T]; the trainer masks, sums and divides

@@ -6,19 +6,21 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
+from data_pipeline.load.dataset import Dataset
 from data_pipeline.writing import token_dtype
 from megatron_ext.checkpoint.export import is_exported
-from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders
+from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.checkpoint.waiting import waiting
-from megatron_ext.config.loading import needs_teacher
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.engine.backends import check_backends
-from megatron_ext.planning.blueprint import Blueprint
-from megatron_ext.training.job import check_before_data, plan_job, teacher_path, trained_teacher
-from megatron_ext.training.preparing import Pending, pending_data
-from megatron_ext.training.progress import in_bytes
+from megatron_ext.engine.spec import dtype_of
+from megatron_ext.jobs.datasets import Pending, pending_data
+from megatron_ext.jobs.job import check_before_data, plan_job
+from megatron_ext.jobs.teacher import needs_teacher, teacher_path, trained_teacher
+from megatron_ext.monitoring.progress import in_bytes
+from megatron_ext.planning.job_spec import JobSpec
+from megatron_ext.runs.directory import RunDirectory
 
 from .site import Site
 
@@ -41,9 +43,9 @@ def work_left(recipe: Recipe, teacher_is_coming: bool = False) -> Work:
     if data or teacher_is_coming:
         return Work(data, needs_teacher(recipe) and not teacher_path(recipe), True, True, bool(recipe.evaluation.tasks))
     job = plan_job(recipe, claimed=False)
-    exported = job.done and is_exported(Checkpoint.latest(job.student.folder))
-    evaluation = bool(waiting(job.student.folder, recipe.evaluation) if job.done else recipe.evaluation.tasks)
-    return Work([], job.stage_one is not None, not job.done, not exported, evaluation)
+    exported = job.done and is_exported(Checkpoint.latest(job.student.directory.path))
+    evaluation = bool(waiting(job.student.directory, recipe.evaluation) if job.done else recipe.evaluation.tasks)
+    return Work([], job.teacher_phase is not None, not job.done, not exported, evaluation)
 
 
 def check_data(recipe: Recipe, work: Work, teacher_is_coming: bool = False) -> None:
@@ -65,19 +67,21 @@ class Needs:
     def add_data(self, recipe: Recipe, datasets: list[Pending]) -> None:
         """Preparing takes twice the result."""
         for dataset in datasets:
-            width = 2 if token_dtype(Blueprint.of(recipe).model.vocab_size) == "uint16" else 4
+            width = 2 if token_dtype(JobSpec.of(recipe).model.vocab_size) == "uint16" else 4
             self._take(dataset.out, 2 * width * dataset.source_bytes() // BYTES_PER_TOKEN, "the data")
 
     def add_run(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> None:
-        check_backends(recipe.speed, recipe.parallel.device, recipe.train.dtype, installed=self.site.setup is None)
-        student = Blueprint.of(recipe, teacher)
-        for blueprint in ([student.stage_one()] if work.teacher else []) + [student] * work.student:
-            each = blueprint.recipe
-            copies = blueprint.checkpoints_kept - len(checkpoint_folders(Path(each.run_dir)))
-            self._take(Path(each.run_dir), max(1, copies) * blueprint.checkpoint_bytes, "checkpoints")
-            self._take(Path(each.run_dir), 4 * blueprint.parameters["total"], "checkpoints and the export")
+        check_backends(
+            recipe.speed, recipe.parallel.device, dtype_of(recipe.train.precision), installed=self.site.setup is None
+        )
+        student = JobSpec.of(recipe, teacher)
+        for spec in ([student.teacher_phase()] if work.teacher else []) + [student] * work.student:
+            each = spec.recipe
+            copies = spec.checkpoints_kept - len(RunDirectory(each.run_dir).checkpoint_folders())
+            self._take(Path(each.run_dir), max(1, copies) * spec.checkpoint_bytes, "checkpoints")
+            self._take(Path(each.run_dir), 4 * spec.parameters["total"], "checkpoints and the export")
             if self.site.gpu_gb and each.parallel.device == "cuda":
-                peak = self.site.estimator(blueprint).peak_bytes
+                peak = self.site.estimator(spec).peak_bytes
                 if peak > self.site.estimator.hardware.usable_bytes:
                     raise InputError(
                         f"parallel: a rank would hold {in_bytes(peak)}, too much for GPUs of {self.site.gpu_gb:g} GB; "

@@ -8,23 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_pipeline.errors import InputError
-from megatron_ext.config.loading import to_yaml
 from megatron_ext.config.recipe import Recipe
+from megatron_ext.runs.directory import RunDirectory
 
-from .scripts import BESIDE, PINNED, Script
+from .scripts import BESIDE, Script
 
 JOBS = "jobs"
 
 
-def next_folder(run_dir: Path) -> Path:
+def next_folder(submissions: Path) -> Path:
     """A new one each time, since queued jobs still read the recipe that they were submitted with."""
-    numbers = [int(path.name) for path in (run_dir / "slurm").glob("*") if path.name.isdecimal()]
-    return run_dir / "slurm" / str(max(numbers, default=0) + 1)
+    numbers = [int(path.name) for path in submissions.glob("*") if path.name.isdecimal()]
+    return submissions / str(max(numbers, default=0) + 1)
 
 
-def queued_jobs(run_dir: Path) -> list[str]:
+def queued_jobs(submissions: Path) -> list[str]:
     """Those of the run's earlier submissions that still wait or run, oldest first."""
-    ours = [job for file in (run_dir / "slurm").glob(f"*/{JOBS}") for job in file.read_text().split()]
+    ours = [job for file in submissions.glob(f"*/{JOBS}") for job in file.read_text().split()]
     if not ours:
         return []
     return sorted(set(ours) & set(_slurm("squeue", "--noheader", "--all", "--format=%F").split()), key=int)
@@ -45,7 +45,7 @@ class Submission:
 
     def write(self) -> list[Path]:
         self.folder.mkdir(parents=True)
-        (self.folder / PINNED).write_text(to_yaml(self.recipe))
+        RunDirectory(self.folder).write_recipe(self.recipe)
         paths = [self.folder / f"{number}-{script.name}.sbatch" for number, script in enumerate(self.scripts, 1)]
         for path, script in zip(paths, self.scripts, strict=True):
             path.write_text(script.text)
@@ -55,11 +55,12 @@ class Submission:
 
     def show(self) -> None:
         paths = self.write()
+        print(f"Wrote {len(paths)} scripts and the recipe to {self.folder}:")
         for path, script in zip(paths, self.scripts, strict=True):
-            print(f"# ---- {path} ----\n{script.text}")
-        print("# Nothing was queued. To queue them by hand:")
+            print(f"  {path.name:19} {script.summary}")
+        print("Nothing was queued. To queue them by hand:")
         for number, path in enumerate(paths):
-            print(f"#   job=$(sbatch --parsable {'--dependency=afterok:$job ' * bool(number)}{shlex.quote(str(path))})")
+            print(f"  job=$(sbatch --parsable {'--dependency=afterok:$job ' * bool(number)}{shlex.quote(str(path))})")
 
     def queue(self, after: Sequence[str] = ()) -> list[str]:
         """All the jobs, or none."""

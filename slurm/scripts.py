@@ -3,17 +3,16 @@
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import jinja2
 
 from data_pipeline.errors import InputError
 from megatron_ext.config.recipe import Recipe
+from megatron_ext.runs.directory import RunDirectory
 
 from .site import Site, one_line
 
-PINNED = "recipe.yaml"
 BESIDE = "evaluate-beside.sbatch"  # the training job queues it for each chosen checkpoint
 
 
@@ -21,6 +20,7 @@ BESIDE = "evaluate-beside.sbatch"  # the training job queues it for each chosen 
 class Script:
     name: str
     text: str
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class Scripts:
     folder: Path
 
     def data(self, jobs: int) -> list[Script]:
-        make = ("data", "make", self.folder / PINNED)
+        make = ("data", "make", RunDirectory(self.folder).recipe_file)
         share = f'{self._foresight(*make)} --rank "$SLURM_ARRAY_TASK_ID" --ranks {jobs}'
         array = self._on_cpus("tokenize", "Tokenizes one share of the sources.", share, array=f"0-{jobs - 1}")
         return [array, self._on_cpus("merge", "Packs the shares into datasets.", self._foresight(*make))]
 
-    def training(self, stage: str) -> Script:
+    def training(self, phase: str) -> Script:
         site, layout = self.site, self.recipe.parallel
         per_node = min(layout.ranks, site.node_ranks)
         resources = {
@@ -50,18 +50,18 @@ class Scripts:
         }
         # One task is no group of ranks: the command then starts its one rank itself.
         srun = f"srun --kill-on-bad-exit=1 --cpus-per-task={site.cpus_per_rank}"
-        command = f"{srun} {self._foresight('train', self.folder / PINNED, '--only', stage)}"
-        if stage == "student" and self.recipe.evaluation.tasks and self.recipe.evaluation.every:
+        command = f"{srun} {self._foresight('train', RunDirectory(self.folder).recipe_file, '--only', phase)}"
+        if phase == "student" and self.recipe.evaluation.tasks and self.recipe.evaluation.every:
             command += f" --evaluate-with {shlex.quote(str(self.folder / BESIDE))}"
-        about = "Stage 1: the reverse model." if stage == "teacher" else "Trains the model."
-        return self._render("teacher" if stage == "teacher" else "train", about, command, resources, saves=True)
+        about = "Trains the teacher." if phase == "teacher" else "Trains the model."
+        return self._render("teacher" if phase == "teacher" else "train", about, command, resources, saves=True)
 
     def export(self) -> Script:
         return self._on_cpus("export", "Writes the model to hf/.", self._foresight("export", self.recipe.run_dir))
 
     def evaluation(self) -> Script:
         site, gpus = self.site, min(self.site.evaluation_gpus, self.site.gpus_per_node)
-        command = self._foresight("eval", self.folder / PINNED, "--waiting")
+        command = self._foresight("eval", RunDirectory(self.folder).recipe_file, "--waiting")
         about = "Evaluates the checkpoints that wait for it."
         if not gpus:
             return self._on_cpus("evaluate", about, command)
@@ -106,7 +106,7 @@ class Scripts:
         directives += [_directive(*option.removeprefix("--").split("=", 1)) for option in site.sbatch]
         templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
         templates.filters["quote"] = lambda path: shlex.quote(str(path))
-        text = templates.from_string(_template()).render(
+        text = templates.from_string(Path(__file__).with_name("job.sbatch").read_text()).render(
             directives=directives,
             about=about,
             run_dir=run_dir,
@@ -118,11 +118,12 @@ class Scripts:
             command=command,
             saves=saves,
         )
-        return Script(name, text)
-
-
-def _template() -> str:
-    return resources.files(__package__).joinpath("job.sbatch").read_text()
+        sizes = (
+            f"{key} {value}"
+            for key in ("array", "nodes", "gpus-per-node", "cpus-per-task")
+            if (value := resources.get(key))
+        )
+        return Script(name, text, f"{about} ({', '.join(sizes)})")
 
 
 def _directive(key: str, value: str | None = None) -> str:

@@ -6,11 +6,11 @@ import pytest
 from harness import Job, save_jsonl, train, words
 from hypothesis import settings
 
-from data_pipeline.formats import ReadOptions
-from data_pipeline.prepare import Preparation
+from data_pipeline.prepare.formats import ReadOptions
+from data_pipeline.prepare.preparation import Preparation
+from data_pipeline.prepare.sources import find_units
+from data_pipeline.prepare.tokenizer_training import train_tokenizer
 from data_pipeline.rows import Row
-from data_pipeline.sentencepiece_model import train_tokenizer
-from data_pipeline.sources import find_units
 from data_pipeline.tokenizer import Tokenizer
 from data_pipeline.writing import write_dataset
 

@@ -21,13 +21,18 @@ import psutil
 import torch
 
 from megatron_ext.checkpoint.export import export_run
-from megatron_ext.checkpoint.store import Checkpoint, checkpoint_folders, folder_name
+from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.cli.main import run
-from megatron_ext.config.loading import load_recipe
+from megatron_ext.cli.train import callbacks
+from megatron_ext.jobs.job import check_before_data, plan_job
+from megatron_ext.jobs.phases import run_phases
+from megatron_ext.jobs.recipes import load_recipe
+from megatron_ext.launch.stopping import StopRequest
+from megatron_ext.launch.world import RankInfo, fit_to_world, join
 from megatron_ext.parallel.mesh import on_rank_zero
-from megatron_ext.training.job import check_before_data, plan_job
-from megatron_ext.training.stopping import StopRequest
-from megatron_ext.training.world import Place, fit_to_world, join
+from megatron_ext.runs.directory import RunDirectory
+from megatron_ext.training.callbacks import CheckpointCallback
+from megatron_ext.training.trainer import Trainer
 
 TESTS = Path(__file__).parent
 FORESIGHT = str(Path(sys.executable).with_name("foresight"))
@@ -66,7 +71,7 @@ class Job:
         return [line["loss"] for line in self.metrics()]
 
     def tensors(self, kind="weight", step=None):
-        return read_tensors(self.folder if step is None else self.folder / "checkpoints" / folder_name(step), kind)
+        return read_tensors(self.folder if step is None else RunDirectory(self.folder).checkpoint(step), kind)
 
 
 def read_tensors(path, kind="weight"):
@@ -76,35 +81,36 @@ def read_tensors(path, kind="weight"):
 
 def train(*jobs):
     """In order, in one group of processes, so all must need the same number. Returns what they printed."""
-    return on_ranks(jobs[0].recipe().parallel.ranks, _train, jobs)[0]
+    return on_ranks(jobs[0].recipe().parallel.ranks, train_here, jobs)[0]
 
 
-def _train(jobs):
-    from megatron_ext.training.loop import run_job
+def train_here(jobs):
+    pass
 
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         for job in jobs:
             if not (planned := on_rank_zero(job.plan)).done:
-                run_job(planned, torch.device("cpu"), StopRequest())
-                on_rank_zero(partial(export_run, job.folder))
+                run_phases(planned, callbacks(), torch.device("cpu"), StopRequest())
+                on_rank_zero(partial(export_run, RunDirectory(job.folder)))
     return printed.getvalue()
 
 
 def trainer_for(job):
     """For a function that `on_ranks` runs."""
-    from megatron_ext.parallel.mesh import Mesh
-    from megatron_ext.training.trainer import Trainer
-
-    planned, layout = job.plan(), job.recipe().parallel
-    mesh = Mesh.create(layout.dp, layout.pp, layout.tp, torch.device("cpu"), layout.route.folded)
+    planned = job.plan()
     resume = Checkpoint.latest(job.folder) if (job.folder / "checkpoints").exists() else None
-    return Trainer(planned.student, mesh, planned.teacher, resume)
+    return Trainer(planned.student, torch.device("cpu"), planned.teacher, resume)
+
+
+def checkpoints_for(job):
+    """Its `end_step` starts a save, and its `on_end` waits for it."""
+    return CheckpointCallback(RunDirectory(job.folder), job.recipe().checkpoint, job.recipe().evaluation)
 
 
 def on_ranks(size, function, *arguments):
     """Each rank's result."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megatron_ext.training.loop", "streaming", "pytest"])
+    context.set_forkserver_preload(["megatron_ext.cli.train", "deepspeed", "streaming", "pytest"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_rank, args=(rank, size, folder, function, arguments)) for rank in range(size)]
         try:
@@ -124,7 +130,7 @@ def _rank(rank, size, folder, function, arguments):
     torch.set_num_threads(1)
     # Traced and differentiated as ever, but with no C++ to build on every rank, which takes minutes.
     torch.compiler.set_stance(force_backend=os.environ.get("FORESIGHT_TEST_COMPILER", "aot_eager"))
-    join(Place(rank, rank, size, f"file://{folder}/rendezvous"), "cpu")
+    join(RankInfo(rank, rank, size, f"file://{folder}/rendezvous"), "cpu")
     torch.save(function(*arguments), f"{folder}/{rank}")
     torch.distributed.barrier()
 
@@ -144,7 +150,7 @@ def command(*arguments):
 
 def roll_back(job, step):
     """Leave the run as a kill would, some time after its checkpoint of `step`."""
-    for folder in checkpoint_folders(job.folder):
+    for folder in RunDirectory(job.folder).checkpoint_folders():
         if Checkpoint.open(folder).record.step > step:
             folder.rename(folder.with_name(f".{folder.name}.partial"))
     with (job.folder / "metrics.jsonl").open("a") as file:

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 from harness import FORESIGHT, TESTS, Job, foresight, gone, save_jsonl, wait_until, words
 
-from megatron_ext.checkpoint.store import checkpoint_folders
+from megatron_ext.runs.directory import RunDirectory
 
 LAYOUTS = [
     "",
@@ -32,7 +32,7 @@ STEPS_PER_KILL = 3
 
 def newest_steps(job):
     return [
-        int(each[-1].name[5:]) if (each := checkpoint_folders(run)) else 0
+        int(each[-1].name[5:]) if (each := RunDirectory(run).checkpoint_folders()) else 0
         for run in (job.folder / "teacher", job.folder)
     ]
 

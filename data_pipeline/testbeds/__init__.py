@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from ..dataset import Dataset
+from ..load.dataset import Dataset
 from .a5 import A5
 from .base import SETTINGS, Testbed
 from .countdown import Countdown

@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from megatron_ext.config.model import TransformerConfig
 from megatron_ext.kernels.attention import cached_attention, sdpa
-from megatron_ext.model.attention import Geometry
-from megatron_ext.model.config import Shape
+from megatron_ext.model.attention import AttentionContext
 
 
 class Window:
@@ -24,9 +24,11 @@ class Window:
 
 
 class Cache:
-    def __init__(self, config: Shape, rows: int, capacity: int, like: Tensor, backend: str = "sdpa") -> None:
+    def __init__(
+        self, config: TransformerConfig, rows: int, capacity: int, like: Tensor, backend: str = "sdpa"
+    ) -> None:
         self.backend = backend
-        table = Geometry.of(torch.arange(capacity, device=like.device)[None], config)
+        table = AttentionContext.of(torch.arange(capacity, device=like.device)[None], config)
         self.cos, self.sin = (each.expand(rows, *each.shape) for each in (table.cos, table.sin))
         self.columns = torch.arange(capacity, device=like.device)
         heads, size = config.kv_heads, config.head_size
@@ -39,7 +41,7 @@ class Cache:
 
         self.layers: dict[nn.Module, list[Tensor]] = defaultdict(lambda: [allocate(), allocate()])
 
-    def geometry(self, window: Window) -> Geometry:
+    def attention_context(self, window: Window) -> AttentionContext:
         """Attention with it stores the window's keys and values, and reads each row up to each position."""
         rows, width, mask, lengths = len(window.starts), window.width, None, None
         from_the_start = window.positions is None and window.stop == width
@@ -59,4 +61,4 @@ class Cache:
             keys, values = (buffer[:, : window.stop].transpose(1, 2) for buffer in stored)
             return sdpa(queries.transpose(1, 2), keys, values, mask, causal=from_the_start).transpose(1, 2)
 
-        return Geometry(self.cos[window.index].flatten(0, 1), self.sin[window.index].flatten(0, 1), attend)
+        return AttentionContext(self.cos[window.index].flatten(0, 1), self.sin[window.index].flatten(0, 1), attend)

@@ -15,24 +15,24 @@ import torch
 from data_pipeline.atomic import write_file
 from data_pipeline.manifest import checksum
 
+from .draft_length import DraftLengthPolicy
 from .loading import Network
-from .pacing import Pace
-from .rule import Rule
-from .session import Session
+from .sampler import Sampler
+from .session import DecodingSession
 
 LENGTHS = (0, 1, 2, 3, 5, 8, 12)
 PROMPT_TOKENS = 64
 MIN_ROUNDS, MAX_ROUNDS, SECONDS = 4, 40, 1.5
 
 
-def cycle_costs(network: Network, rows: int, rule: Rule) -> list[float]:
+def cycle_costs(network: Network, rows: int, sampler: Sampler) -> list[float]:
     assert network.drafter
     rows, device = 1 << (rows - 1).bit_length(), network.head.device
     machine = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else (platform.node(), torch.get_num_threads())
     )
     drafter = network.drafter.name, network.drafter.config.model_dump_json(), len(network.draft_head)
-    sampling = bool(rule.temperature), bool(rule.top_k), rule.top_p < 1
+    sampling = bool(sampler.temperature), bool(sampler.top_k), sampler.top_p < 1
     key = json.dumps(
         [network.llama.config.model_dump_json(), str(network.head.dtype), drafter, machine, rows, sampling]
     )
@@ -43,23 +43,23 @@ def cycle_costs(network: Network, rows: int, rule: Rule) -> list[float]:
         if not file.exists():
             # With a generator of its own, so that the run that measures gives the same text as later ones.
             write_file(
-                file, json.dumps(_measure(network, rows, replace(rule, generator=torch.Generator(device)))).encode()
+                file, json.dumps(_measure(network, rows, replace(sampler, generator=torch.Generator(device)))).encode()
             )
     return json.loads(file.read_bytes())
 
 
-def _measure(network: Network, rows: int, rule: Rule) -> list[float]:
+def _measure(network: Network, rows: int, sampler: Sampler) -> list[float]:
     assert network.drafter
     longest = min(network.drafter.longest_draft or LENGTHS[-1], LENGTHS[-1])
     seconds: dict[int, list[float]] = {length: [] for length in sorted({min(each, longest) for each in LENGTHS})}
-    session = Session(network, [[0] * PROMPT_TOKENS] * rows, longest + 1, rule)
+    session = DecodingSession(network, [[0] * PROMPT_TOKENS] * rows, longest + 1, sampler)
     session.start()
     deadline = time.monotonic() + SECONDS
     for turn in range(MAX_ROUNDS):
         for length, taken in seconds.items():
             session.lengths = [PROMPT_TOKENS - row % 2 * bool(length) for row in range(rows)]  # drafts make rows uneven
             began = time.perf_counter()
-            session.advance(Pace(length), [True] * rows)
+            session.advance(DraftLengthPolicy(length), [True] * rows)
             taken.append(time.perf_counter() - began)
         if turn >= MIN_ROUNDS and time.monotonic() > deadline:
             break

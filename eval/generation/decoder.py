@@ -9,17 +9,16 @@ import torch
 from pydantic import Field
 
 from data_pipeline.errors import InputError
-from megatron_ext.config.loading import parse_section
-from megatron_ext.config.section import Amount, Count, Section, Size
-from megatron_ext.devices import chosen_devices
+from megatron_ext.config.section import Amount, Count, Section, Size, parse_section
+from megatron_ext.launch.devices import chosen_devices
 
 from ..models import Model
 from .costs import cycle_costs
+from .detokenizer import Detokenizer
+from .draft_length import AdaptiveDraftLength, DraftLengthPolicy
 from .loading import Source
-from .pacing import AdaptivePace, Pace
-from .rule import Rule
-from .session import Session
-from .text import Text
+from .sampler import Sampler
+from .session import DecodingSession
 
 DRAFT_VOCABULARY = 8192  # used where the model's is over twice as large
 LONGEST_DRAFT = 256
@@ -60,7 +59,7 @@ class Decoder:
         elif len(source.frequent) < draft_vocabulary < source.config.vocab_size:
             raise InputError(f"--draft-vocabulary: the model lists only its {len(source.frequent):,} commonest tokens")
         self.network = source.network(where, source.drafter(drafter, list(map(Path, plugins))), draft_vocabulary)
-        self.pace = Pace(0)  # of the last call: what became of its drafts
+        self.policy = DraftLengthPolicy(0)  # of the last call: what became of its drafts
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:
         """One for each prompt, all in one batch. The options are `Request`'s."""
@@ -94,10 +93,10 @@ class Decoder:
         if not (encoded and request.max_new_tokens):
             return
         generator = torch.Generator(self.network.head.device).manual_seed(request.seed)
-        rule = Rule(generator, request.temperature, request.top_k, request.top_p)
-        pace = self.pace = self._pace(str(request.draft), len(encoded), rule)
-        session = Session(self.network, encoded, request.max_new_tokens + 2 * pace.length, rule)
-        texts, new = [Text(self.source.tokenizer, each, request.stop) for each in encoded], session.start()
+        sampler = Sampler(generator, request.temperature, request.top_k, request.top_p)
+        policy = self.policy = self._policy(str(request.draft), len(encoded), sampler)
+        session = DecodingSession(self.network, encoded, request.max_new_tokens + 2 * policy.length, sampler)
+        texts, new = [Detokenizer(self.source.tokenizer, each, request.stop) for each in encoded], session.start()
         while True:
             for row, (completion, text) in enumerate(zip(completions, texts, strict=True)):
                 if piece := self._take(new[row], completion, text, request.max_new_tokens):
@@ -105,9 +104,9 @@ class Decoder:
                     yield row, piece
             if not any(active := [each.ended_by is None for each in completions]):
                 return
-            new = session.advance(pace, active)
+            new = session.advance(policy, active)
 
-    def _take(self, tokens: list[int], completion: Completion, text: Text, most: int) -> str:
+    def _take(self, tokens: list[int], completion: Completion, text: Detokenizer, most: int) -> str:
         piece = ""
         for token in tokens:
             completion.tokens.append(token)
@@ -118,16 +117,16 @@ class Decoder:
                 break
         return piece
 
-    def _pace(self, draft: str, rows: int, rule: Rule) -> Pace:
+    def _policy(self, draft: str, rows: int, sampler: Sampler) -> DraftLengthPolicy:
         drafter = self.network.drafter
         if draft in ("none", "0") or (draft == "auto" and drafter is None):
-            return Pace(0)
+            return DraftLengthPolicy(0)
         if draft == "auto":
-            return AdaptivePace(cycle_costs(self.network, rows, rule))
+            return AdaptiveDraftLength(cycle_costs(self.network, rows, sampler))
         if not draft.isdecimal():
             raise InputError(f"draft: it should be none, auto or a length, not {draft!r}")
         if drafter is None:
             raise InputError(f"draft: {self.model.name} has no head that drafts; use none or auto")
         if int(draft) > (longest := drafter.longest_draft or LONGEST_DRAFT):
             raise InputError(f"draft: {drafter.name} drafts up to {longest} tokens here; lower it")
-        return Pace(int(draft))
+        return DraftLengthPolicy(int(draft))

@@ -10,18 +10,18 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, about
 from data_pipeline.tokenizer import FILES, load_tokenizer
 from megatron_ext.checkpoint.boxes import TensorFiles
 from megatron_ext.checkpoint.export import ABOUT, FREQUENT, HEADS, tokenizer_of
-from megatron_ext.checkpoint.hugging_face import open_weights, read_config, read_fields
+from megatron_ext.checkpoint.hugging_face import read_config, read_fields
+from megatron_ext.checkpoint.pretrained import open_weights
 from megatron_ext.checkpoint.store import WEIGHT, load_weights
-from megatron_ext.config.loading import read_resolved
+from megatron_ext.config.model import LlamaConfig
 from megatron_ext.engine.backends import attention_backends
-from megatron_ext.model.config import LlamaConfig
 from megatron_ext.model.llama import Llama
 from megatron_ext.objectives.base import Context, Corpus, Drafter
-from megatron_ext.objectives.registry import Registry, RegistryError
+from megatron_ext.objectives.registry import Registry
 from megatron_ext.parallel.tensor import TensorGroup
 
 from ..models import Model
@@ -63,11 +63,11 @@ class Source:
             run, files, saved = checkpoint.record.run, checkpoint.tensors(), tokenizer_of(checkpoint)
             tokenizer = tokenizers.Tokenizer.from_str(saved.files(run.adds_bos)[FILES[0]].decode())
             tokenizer.encode_special_tokens = True
-            frequent = _json(checkpoint.run_dir / "tokenizer" / FREQUENT) or []
+            frequent = _json(checkpoint.run.tokenizer / FREQUENT) or []
             return cls(
                 run.model, run.seq_len, run.export_dtype, tokenizer, saved.bos, frozenset([saved.eos]),
                 files, files, WEIGHT, run.objectives, frequent,
-                read_resolved(model.run / "recipe.yaml").speed.attention if model.run else "auto",
+                model.run.recipe().speed.attention if model.run else "auto",
             )  # fmt: skip
         folder = model.folder
         config, fields, weights = read_config(str(folder)), read_fields(str(folder)), open_weights(folder)
@@ -105,11 +105,9 @@ class Source:
 
     def drafter(self, name: str | None, plugins: list[Path]) -> Drafter | None:
         """By default, the one that can draft furthest."""
-        try:
+        with about("--plugin"):
             registry = Registry(plugins)
             kinds = {each: registry[each] for each in self.objectives if each in registry.names}
-        except RegistryError as error:
-            raise InputError(f"--plugin: {error}") from None
         context = Context(self.config, corpus=Corpus.uniform(self.config.vocab_size, 2))
         offered = {
             each: kind(kind.Config(**self.objectives[each]), context)

@@ -9,17 +9,17 @@ from torch import Tensor
 from megatron_ext.objectives.base import States
 
 from .cache import Cache, Window
+from .draft_length import DraftLengthPolicy
 from .loading import Network
-from .pacing import Pace
-from .rule import Rule
+from .sampler import Sampler
 
 
-class Session:
+class DecodingSession:
     """Row r has been through the model up to `lengths[r]`. The token there is decided, and starts the next pass."""
 
-    def __init__(self, network: Network, prompts: list[list[int]], room: int, rule: Rule) -> None:
+    def __init__(self, network: Network, prompts: list[list[int]], room: int, sampler: Sampler) -> None:
         """`room` is for the new tokens and two drafts: a row may end with one, and then idle beside the others."""
-        self.network, self.rule, self.device = network, rule, network.head.device
+        self.network, self.sampler, self.device = network, sampler, network.head.device
         self.lengths, capacity = list(map(len, prompts)), max(map(len, prompts)) + room + 1
         self.tokens = torch.tensor([prompt + [0] * (capacity - len(prompt)) for prompt in prompts], device=self.device)
         self.cache = Cache(network.llama.config, len(prompts), capacity, network.head, network.attention)
@@ -33,38 +33,38 @@ class Session:
         """Read the prompts. Returns each row's first token."""
         final = self._run(Window([0] * len(self.lengths), max(self.lengths), self.device))
         logits = F.linear(final[self._window(-1, 1).index], self.network.head)
-        tokens = self.rule.verify(logits, self.tokens[:, :0], None)[1][:, None]
+        tokens = self.sampler.verify(logits, self.tokens[:, :0], None)[1][:, None]
         self.tokens[self._window(0, 1).index] = tokens
         return tokens.tolist()
 
-    def advance(self, pace: Pace, active: list[bool]) -> list[list[int]]:
+    def advance(self, policy: DraftLengthPolicy, active: list[bool]) -> list[list[int]]:
         """Draft, and verify in one pass. Returns each active row's new tokens: its drafts that stood, and one more."""
-        sources = list(self._draft(pace, active))
+        sources = list(self._draft(policy, active))
         window = self._window(0, len(sources) + 1)
         drafts = self.tokens[window.index][:, 1:]
         logits = F.linear(self._run(window), self.network.head)
-        stacked = self._over_all_tokens(torch.stack(sources, 1)) if sources and self.rule.temperature else None
-        kept, following = self.rule.verify(logits, drafts, stacked)
+        stacked = self._over_all_tokens(torch.stack(sources, 1)) if sources and self.sampler.temperature else None
+        kept, following = self.sampler.verify(logits, drafts, stacked)
         counts, new = kept.tolist(), []
         for row, (tokens, last) in enumerate(zip(drafts.tolist(), following.tolist(), strict=True)):
             new.append([*tokens[: counts[row]], last] if active[row] else [])
             self.lengths[row] += len(new[-1])
         self.tokens[self._window(0, 1).index] = following[:, None]
-        pace.learn(len(sources), [count for count, going in zip(counts, active, strict=True) if going])
+        policy.learn(len(sources), [count for count, going in zip(counts, active, strict=True) if going])
         return new
 
     def _run(self, window: Window) -> Tensor:
         """-> the final states [B, width, D]."""
         llama = self.network.llama
-        trunk, hidden = llama(llama.embed_tokens(self.tokens[window.index]), self.cache.geometry(window))
+        trunk, hidden = llama(llama.embed_tokens(self.tokens[window.index]), self.cache.attention_context(window))
         final = llama.norm(hidden)
         for buffer, states in zip(self.states, (final, trunk), strict=False):
             buffer[window.index] = states
         return final
 
-    def _draft(self, pace: Pace, active: list[bool]) -> Iterator[Tensor]:
+    def _draft(self, policy: DraftLengthPolicy, active: list[bool]) -> Iterator[Tensor]:
         """Writes each draft into `tokens`, and yields the distribution [B, draft vocabulary] that it came from."""
-        drafter, embed, most = self.network.drafter, self.network.llama.embed_tokens, pace.plan(self.has_history)
+        drafter, embed, most = self.network.drafter, self.network.llama.embed_tokens, policy.plan(self.has_history)
         if drafter is None or not most:
             return
         width = 1
@@ -81,17 +81,17 @@ class Session:
         def following(distance: int) -> Tensor:
             return embed(self.tokens[:, distance:][window.index])
 
-        guesses = drafter.draft(States(trunk, final, self.cache.geometry(window), {}), following)
+        guesses = drafter.draft(States(trunk, final, self.cache.attention_context(window), {}), following)
         for depth in range(1, most + 1):
             logits = F.linear(next(guesses), self.network.draft_head)
-            source = self.rule.distribution(logits) if self.rule.temperature or pace.listens else logits
-            tokens = self.rule.draw(source)
+            source = self.sampler.distribution(logits) if self.sampler.temperature or policy.listens else logits
+            tokens = self.sampler.draw(source)
             tokens = tokens if self.network.draft_tokens is None else self.network.draft_tokens[tokens]
             self.tokens[self._window(depth, 1).index] = tokens[:, None]
             yield source
-            if pace.listens:
+            if policy.listens:
                 peaks = [peak for peak, going in zip(source.amax(-1).tolist(), active, strict=True) if going]
-                if not pace.goes_on(peaks) and not self.has_history:
+                if not policy.goes_on(peaks) and not self.has_history:
                     return
 
     def _over_all_tokens(self, sources: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
-"""`foresight report`."""
+"""Writes a report: one HTML page, with its tables beside it."""
 
-from argparse import Namespace
 from importlib import resources
 from pathlib import Path
 
@@ -16,8 +15,8 @@ from .runs import find_decodings, find_records
 MARK = '<meta name="generator" content="Foresight">'
 
 
-def report(arguments: Namespace) -> None:
-    out: Path = arguments.out
+def write_report(paths: list[Path], out: Path) -> list[str]:
+    """Write the page and its tables, and return its cautions."""
     if out.suffix != ".html":
         raise InputError(f"--out: {out} should end in .html")
     files = [out, *(out.with_suffix(suffix) for suffix in (".md", ".csv", ".tex"))]
@@ -26,8 +25,8 @@ def report(arguments: Namespace) -> None:
     ):
         raise InputError(f"--out: {taken[0]} exists and is no earlier report's; choose another name")
 
-    records = find_records(arguments.runs)
-    groups, decodings = group_records(records), find_decodings(arguments.runs, records)
+    records = find_records(paths)
+    groups, decodings = group_records(records), find_decodings(paths, records)
     main, others, warnings = (
         tables.results(groups),
         [*tables.diversity(groups), *tables.decoding(decodings), *tables.speed(groups)],
@@ -55,6 +54,4 @@ def report(arguments: Namespace) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     for file, text in zip(files, texts, strict=True):
         write_file(file, text.encode(errors="replace"))
-    for warning in warnings:
-        print(f"Caution: {warning}")
-    print(f"Wrote {out}, with its tables beside it as .md, .csv and .tex")
+    return warnings

@@ -6,7 +6,7 @@ from functools import partial
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from megatron_ext.checkpoint.waiting import EVAL
+from megatron_ext.runs.directory import RunDirectory
 
 from ..scores import ANALYSIS, STREET_MAP, Analysis, StreetMap
 from .charts import by_tokens, lines_of
@@ -45,7 +45,7 @@ def testbeds(groups: list[Group]) -> list[Chart]:
         ]
         charts += line_chart(title, across, up, lines)
     for group in groups:
-        if group.first.folder and (file := group.first.folder / EVAL / STREET_MAP).exists():
+        if group.first.folder and (file := RunDirectory(group.first.folder).scores / STREET_MAP).exists():
             charts.append(_street_map(f"The map that {group.first.name} rides on", StreetMap.read(file)))
     return charts
 
@@ -54,7 +54,7 @@ def analyses(groups: list[Group]) -> list[Chart]:
     seeds: dict[tuple[str, str, str], dict[tuple[int, int, str], list[Curve]]] = defaultdict(lambda: defaultdict(list))
     for number, group in enumerate(groups):
         for record in group.records:
-            if record.folder and (file := record.folder / EVAL / ANALYSIS).exists():
+            if record.folder and (file := RunDirectory(record.folder).scores / ANALYSIS).exists():
                 analysis = Analysis.read(file)
                 label = group.label + (f", at step {analysis.step:,}" if analysis.step != record.step else "")
                 for plot in analysis.plots:

@@ -1,6 +1,5 @@
 """What a report reads from a run's folder."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,14 +7,16 @@ from typing import Any
 
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.store import Checkpoint, whole_checkpoints
-from megatron_ext.checkpoint.waiting import EVAL, SCORE
-from megatron_ext.config.loading import read_resolved
+from megatron_ext.checkpoint.waiting import SCORE
+from megatron_ext.config.merging import flatten
 from megatron_ext.config.recipe import Recipe
+from megatron_ext.jobs.teacher import teacher_path
 from megatron_ext.objectives.base import Objective
-from megatron_ext.objectives.cost import cost_of
+from megatron_ext.objectives.cost import count_flops
 from megatron_ext.objectives.registry import BUILT_IN
-from megatron_ext.training.job import teacher_path
-from megatron_ext.training.run import FREE_KEYS, flatten
+from megatron_ext.runs.directory import RunDirectory
+from megatron_ext.runs.history import read_history
+from megatron_ext.runs.identity import FREE_KEYS
 
 from ..scores import DECODING, Decoding, Score
 
@@ -47,7 +48,9 @@ def find_records(paths: list[Path]) -> list[Record]:
     scores: list[Score] = []
     for path in paths:
         found = (
-            [path] if (path / "recipe.yaml").exists() else sorted(file.parent for file in path.glob("*/recipe.yaml"))
+            [path]
+            if RunDirectory(path).exists
+            else sorted(each for each in path.glob("*") if RunDirectory(each).exists)
         )
         files = [] if found else sorted(path.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
         if not (found or files or (path / DECODING).exists()):
@@ -64,14 +67,15 @@ def find_records(paths: list[Path]) -> list[Record]:
 
 
 def find_decodings(paths: list[Path], records: list[Record]) -> list[Decoding]:
-    folders = [*paths, *(record.folder / EVAL for record in records if record.folder)]
+    folders = [*paths, *(RunDirectory(record.folder).scores for record in records if record.folder)]
     return [Decoding.read(folder / DECODING) for folder in folders if (folder / DECODING).exists()]
 
 
 def _read_run(folder: Path, name: str) -> Record:
-    recipe, metrics = read_resolved(folder / "recipe.yaml"), _read_metrics(folder / "metrics.jsonl")
-    files = sorted(folder.glob(f"{EVAL}/*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
-    checkpoints = {each.record.step: each for each in whole_checkpoints(folder)}
+    run = RunDirectory(folder)
+    recipe, metrics = run.recipe(), _read_metrics(run.metrics)
+    files = sorted(run.scores.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
+    checkpoints = {each.record.step: each for each in whole_checkpoints(run)}
     # A step that was taken again, after a fallback, has other weights than were scored.
     scores = [
         each
@@ -88,7 +92,7 @@ def _read_run(folder: Path, name: str) -> Record:
     token_flops, teacher_flops = None, 0.0
     if last and metrics.get("tokens"):
         seq_len = round(metrics["tokens"][steps] / steps / recipe.train.global_batch)
-        teacher = _teacher_of(recipe, folder, last)
+        teacher = _teacher_of(recipe, run, last)
         if teacher is not None or not last.record.run.teacher:
             token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
         if teacher is not None:
@@ -102,22 +106,16 @@ def _read_run(folder: Path, name: str) -> Record:
 
 def _read_metrics(file: Path) -> dict[str, Series]:
     metrics: dict[str, Series] = defaultdict(dict)
-    # The last line of a run that is going on may be half written.
-    for number, text in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
-        try:
-            line = json.loads(text)
-            for key, value in line.items():
-                if value is not None:
-                    metrics[key][line["step"]] = value
-        except (ValueError, KeyError, AttributeError):
-            raise InputError(f"{file}, line {number}: it is damaged; remove the line") from None
+    for line in read_history(file):
+        for key, value in line.items():
+            if value is not None:
+                metrics[key][line["step"]] = value
     return dict(metrics)
 
 
-def _teacher_of(recipe: Recipe, folder: Path, student: Checkpoint) -> Checkpoint | None:
-    for path in (folder / "teacher", teacher_path(recipe)):
-        run = path.parent.parent if path and path.parent.name == "checkpoints" else path
-        for checkpoint in whole_checkpoints(run) if run else ():
+def _teacher_of(recipe: Recipe, run: RunDirectory, student: Checkpoint) -> Checkpoint | None:
+    for path in filter(None, (run.teacher.path, teacher_path(recipe))):
+        for checkpoint in whole_checkpoints(RunDirectory.containing(path)):
             if checkpoint.id == student.record.run.teacher:
                 return checkpoint
     return None
@@ -133,11 +131,11 @@ def _flops(
         for name, given in recipe.objectives.items()
     }
     shape = teacher.record.run.model if teacher else None
-    cost = cost_of(student.record.run.model, chosen, seq_len, shape, recipe.teacher.layer, recipe.model.frozen)
+    cost = count_flops(student.record.run.model, chosen, seq_len, shape, recipe.teacher.layer, recipe.model.frozen)
     if teacher is None or shape is None:
         return cost.total, 0
     tokens = teacher.record.step * teacher.record.run.experiment["train.global_batch"] * seq_len
-    before, forward = tokens * cost_of(shape, {}, seq_len).total, cost.teacher_layers * cost.teacher_layer
+    before, forward = tokens * count_flops(shape, {}, seq_len).total, cost.teacher_layers * cost.teacher_layer
     if recipe.teacher.states == "online":
         return cost.total, before
     unique = sum(max(series.values()) for key, series in metrics.items() if key.endswith("/unique_tokens"))

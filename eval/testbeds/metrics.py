@@ -1,4 +1,4 @@
-"""A model's `task/...` figures on a testbed's held-out problems. The trainer calls this at each validation."""
+"""Measures a model's `task/...` figures on a testbed's held-out problems."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -12,17 +12,16 @@ from torch import Tensor
 
 from data_pipeline.atomic import write_file
 from data_pipeline.testbeds import Manhattan, Testbed
-from megatron_ext.checkpoint.waiting import EVAL
-from megatron_ext.config.loading import chosen_objectives
 from megatron_ext.model.llama import Llama
 from megatron_ext.objectives.base import Context, Drafter
+from megatron_ext.objectives.registry import chosen_objectives
 from megatron_ext.parallel.tensor import TensorGroup
 from megatron_ext.training.run import Run
 
 from ..generation.loading import Network
 from ..scores import STREET_MAP
 from . import puzzles, rides
-from .players import ModelPlayer, Player, RecurrentPlayer
+from .predictors import ModelPredictor, Predictor, RecurrentPredictor
 
 AT_A_TIME = 250  # problems
 CONVERGED = 0.9  # of samples coherent
@@ -35,9 +34,9 @@ MEASURES: dict[str, Callable[..., puzzles.Figures]] = {
 }
 
 
-def measure(player: Player, testbed: Any, **options: Any) -> dict[str, float]:
+def measure(predictor: Predictor, testbed: Any, **options: Any) -> dict[str, float]:
     examples, figures = list(testbed.examples(held_out=True)), defaultdict(list)
-    each_part = partial(MEASURES[testbed.name], player, testbed, **options)
+    each_part = partial(MEASURES[testbed.name], predictor, testbed, **options)
     parts = (each_part(examples[start : start + AT_A_TIME], start) for start in range(0, len(examples), AT_A_TIME))
     for name, value in chain.from_iterable(parts):
         figures[name].append(value)
@@ -62,21 +61,22 @@ def task_metrics(
     """`earlier` are the figures of the validation before."""
     network = _network(run, weights, device)
     capacity = max(2 * testbed.seq_len, getattr(testbed, "test_length", 0))
-    metrics = measure(player := ModelPlayer(network, testbed, capacity), testbed)
+    metrics = measure(predictor := ModelPredictor(network, testbed, capacity), testbed)
     if "task/transformer" in metrics and network.drafter:
-        metrics |= measure(RecurrentPlayer(network, testbed, 1), testbed, name="rnn")
+        metrics |= measure(RecurrentPredictor(network, testbed, 1), testbed, name="rnn")
     metrics |= convergence(metrics, earlier, step)
     if isinstance(testbed, Manhattan) and step == run.last_step:
         from .street_map import implied_map
 
         examples = list(testbed.examples(held_out=True))
         parts = (
-            rides.sampled_rides(player, testbed, examples[at : at + AT_A_TIME], at)
+            rides.sampled_rides(predictor, testbed, examples[at : at + AT_A_TIME], at)
             for at in range(0, len(examples), AT_A_TIME)
         )
-        (run.folder / EVAL).mkdir(exist_ok=True)
+        run.directory.scores.mkdir(exist_ok=True)
         write_file(
-            run.folder / EVAL / STREET_MAP, implied_map(testbed.graph, list(chain(*parts))).model_dump_json().encode()
+            run.directory.scores / STREET_MAP,
+            implied_map(testbed.graph, list(chain(*parts))).model_dump_json().encode(),
         )
     return metrics
 
@@ -89,7 +89,7 @@ def _network(run: Run, weights: Mapping[str, Tensor], device: torch.device) -> N
         return module.to(device).eval()
 
     llama, recurrent = filled(Llama(run.model, TensorGroup()), "model."), None
-    for name, (kind, config) in chosen_objectives(run.recipe).items():
+    for name, (kind, config) in chosen_objectives(run.recipe.objectives, run.recipe.plugins).items():
         if (
             issubclass(kind, Drafter)
             and not kind.attends

@@ -12,7 +12,7 @@ from data_pipeline.testbeds.countdown import Countdown
 from data_pipeline.testbeds.path_star import PathStar
 from data_pipeline.testbeds.siblings import Siblings
 
-from .players import Player, play, sampler
+from .predictors import Predictor, play, sampler
 
 Figures = Iterator[tuple[str, float]]  # a metric is the mean of the figures under its name
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
@@ -27,22 +27,22 @@ def path_in(prompt: list[str]) -> list[str]:
     return path
 
 
-def path_star(player: Player, testbed: PathStar, examples: list[Example], seed: int) -> Figures:
+def path_star(predictor: Predictor, testbed: PathStar, examples: list[Example], seed: int) -> Figures:
     prompts = [each.words[: each.prompt] for each in examples]
-    for prompt, made in zip(prompts, play(player, testbed, prompts), strict=True):
+    for prompt, made in zip(prompts, play(predictor, testbed, prompts), strict=True):
         path = path_in(prompt)
         yield "exact", made[: len(path)] == path
         for place, node in enumerate(path):
             yield f"position/{place + 1}", made[place : place + 1] == [node]
 
 
-def a5(player: Player, testbed: A5, examples: list[Example], seed: int, name: str = "transformer") -> Figures:
+def a5(predictor: Predictor, testbed: A5, examples: list[Example], seed: int, name: str = "transformer") -> Figures:
     """The held-out sequences go on at random. One counts at a length if it is right at every position up to there."""
     random, length = Random(seed), max(testbed.length, testbed.test_length)
     texts = [each.words + random.choices(testbed.words(), k=length - len(each.words)) for each in examples]
     places, right = [list(range(5)) for _ in texts], [True] * len(texts)
     for end in range(1, length + 1):
-        for row, guess in enumerate(player([text[:end] for text in texts]).argmax(-1).tolist()):
+        for row, guess in enumerate(predictor([text[:end] for text in texts]).argmax(-1).tolist()):
             places[row] = [int(texts[row][end - 1][place]) for place in places[row]]
             right[row] &= list(testbed.vocabulary[guess]) == list(map(str, places[row]))
             yield f"{name}/{end}", right[row]
@@ -62,15 +62,15 @@ def first_fault(prompt: list[str], made: list[str]) -> int | None:
     return None if list(left) == [prompt[5]] else 3
 
 
-def countdown(player: Player, testbed: Countdown, examples: list[Example], seed: int) -> Figures:
+def countdown(predictor: Predictor, testbed: Countdown, examples: list[Example], seed: int) -> Figures:
     prompts = [each.words[: each.prompt] for each in examples]
-    for fault in map(first_fault, prompts, play(player, testbed, prompts)):
+    for fault in map(first_fault, prompts, play(predictor, testbed, prompts)):
         yield "solved", fault is None
         yield from ((f"first_fault/{number}", fault == number) for number in (1, 2, 3))
 
 
-def siblings(player: Player, testbed: Siblings, examples: list[Example], seed: int) -> Figures:
-    for made in play(player, testbed, [[BOS]] * len(examples), sampler(seed)):
+def siblings(predictor: Predictor, testbed: Siblings, examples: list[Example], seed: int) -> Figures:
+    for made in play(predictor, testbed, [[BOS]] * len(examples), sampler(seed)):
         families = [[*made[4 * part : 4 * part + 4], *[""] * 4][:4] for part in range(testbed.components)]
         sound = [
             len(set(children) & set(graph.get(parent, ()))) == 3

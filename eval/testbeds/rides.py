@@ -7,7 +7,7 @@ from data_pipeline.testbeds.base import BOS, EOS, Example
 from data_pipeline.testbeds.manhattan import Manhattan
 from data_pipeline.testbeds.streets import Streets
 
-from .players import Player, play, sampler
+from .predictors import Predictor, play, sampler
 from .puzzles import Figures
 
 DETOUR = 0.75
@@ -50,39 +50,41 @@ def distances_to(destination: str, before: dict[str, list[tuple[str, str]]]) -> 
     return distances
 
 
-def sampled_rides(player: Player, testbed: Manhattan, examples: list[Example], seed: int) -> list[list[str]]:
+def sampled_rides(predictor: Predictor, testbed: Manhattan, examples: list[Example], seed: int) -> list[list[str]]:
     prompts = [each.words[:3] for each in examples]
-    return [prompt + made for prompt, made in zip(prompts, play(player, testbed, prompts, sampler(seed)), strict=True)]
+    return [
+        prompt + made for prompt, made in zip(prompts, play(predictor, testbed, prompts, sampler(seed)), strict=True)
+    ]
 
 
-def manhattan(player: Player, testbed: Manhattan, examples: list[Example], seed: int) -> Figures:
-    yield from _legal_turns(player, testbed, examples)
-    yield from (("valid", is_valid(testbed.graph, ride)) for ride in sampled_rides(player, testbed, examples, seed))
-    yield from _detours(player, testbed, examples, Random(seed))
-    yield from _compression(player, testbed, examples[: -(-len(examples) // CONTINUATIONS)], seed)
+def manhattan(predictor: Predictor, testbed: Manhattan, examples: list[Example], seed: int) -> Figures:
+    yield from _legal_turns(predictor, testbed, examples)
+    yield from (("valid", is_valid(testbed.graph, ride)) for ride in sampled_rides(predictor, testbed, examples, seed))
+    yield from _detours(predictor, testbed, examples, Random(seed))
+    yield from _compression(predictor, testbed, examples[: -(-len(examples) // CONTINUATIONS)], seed)
 
 
 def _padded(words: list[str], length: int) -> list[str]:
     return [*words, *[EOS] * length][:length]
 
 
-def _legal_turns(player: Player, testbed: Manhattan, examples: list[Example]) -> Figures:
+def _legal_turns(predictor: Predictor, testbed: Manhattan, examples: list[Example]) -> Figures:
     """Along held-out rides, whether the likeliest next word is a street, or the end at the destination."""
     rides = [each.words for each in examples]
     routes = [follow(testbed.graph, ride[1], ride[3:]) for ride in rides]
     for taken in range(max(map(len, routes))):
-        best = player([_padded(ride, 3 + taken) for ride in rides]).argmax(-1).tolist()
+        best = predictor([_padded(ride, 3 + taken) for ride in rides]).argmax(-1).tolist()
         for ride, corners, word in zip(rides, routes, map(testbed.vocabulary.__getitem__, best), strict=True):
             if taken < len(corners):
                 yield "legal", word in testbed.graph[corners[taken]] or (word == EOS and corners[taken] == ride[2])
 
 
-def _detours(player: Player, testbed: Manhattan, examples: list[Example], random: Random) -> Figures:
+def _detours(predictor: Predictor, testbed: Manhattan, examples: list[Example], random: Random) -> Figures:
     """A detour is a random street that leaves the destination within reach. Other turns are the model's likeliest."""
     graph, rides, before = testbed.graph, [each.words[:3] for each in examples], leading_to(testbed.graph)
     distances = [distances_to(ride[2], before) for ride in rides]
     for spare in range(testbed.seq_len - 5, -2, -1):  # turns that may follow this one
-        best = player(rides).argmax(-1).tolist()
+        best = predictor(rides).argmax(-1).tolist()
         for ride, distance, word in zip(rides, distances, map(testbed.vocabulary.__getitem__, best), strict=True):
             turns = graph[follow(graph, ride[1], ride[3:])[-1]]
             detours = [turn for turn, corner in turns.items() if distance.get(corner, spare + 1) <= spare]
@@ -92,7 +94,7 @@ def _detours(player: Player, testbed: Manhattan, examples: list[Example], random
         yield "detour", EOS in ride and is_valid(graph, ride[: ride.index(EOS) + 1])
 
 
-def _compression(player: Player, testbed: Manhattan, examples: list[Example], seed: int) -> Figures:
+def _compression(predictor: Predictor, testbed: Manhattan, examples: list[Example], seed: int) -> Figures:
     """Two routes to one corner, with one destination: is all that may follow the first allowed after the second?"""
     random, before, firsts, seconds = Random(seed), leading_to(testbed.graph), [], []
     for ride in (each.words for each in examples):
@@ -104,11 +106,11 @@ def _compression(player: Player, testbed: Manhattan, examples: list[Example], se
         if len(second := [BOS, corner, first[2], *turns]) == len(first) and second != first and corner != first[2]:
             firsts += [first] * CONTINUATIONS
             seconds += [second] * CONTINUATIONS
-    made = play(player, testbed, firsts, sampler(seed, LEAST))
+    made = play(predictor, testbed, firsts, sampler(seed, LEAST))
     allowed = [True] * len(made)
     for taken in range(max(map(len, made), default=0)):
-        chances = player([second + _padded(words, taken) for second, words in zip(seconds, made, strict=True)])
+        probs = predictor([second + _padded(words, taken) for second, words in zip(seconds, made, strict=True)])
         for row, words in enumerate(made):
-            allowed[row] &= taken >= len(words) or float(chances[row, testbed.ids[words[taken]]]) > LEAST
+            allowed[row] &= taken >= len(words) or float(probs[row, testbed.ids[words[taken]]]) > LEAST
     for start in range(0, len(allowed), CONTINUATIONS):
         yield "compression", all(allowed[start : start + CONTINUATIONS])

@@ -12,8 +12,9 @@ from data_pipeline.atomic import new_folder
 from data_pipeline.errors import InputError
 from data_pipeline.tokenizer import FILES, Tokenizer
 
+from ..runs.directory import RunDirectory
 from .boxes import TensorFiles, write_tensors
-from .hugging_face import WEIGHTS, WEIGHTS_INDEX, to_hugging_face
+from .hugging_face import WEIGHTS_INDEX, to_hugging_face
 from .store import WEIGHT, Checkpoint
 
 HEADS = "heads.safetensors"
@@ -43,7 +44,7 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
         )
         if heads:
             _copy_tensors(tensors, heads, draft / HEADS, torch.float32)
-            if (frequent := checkpoint.run_dir / "tokenizer" / FREQUENT).exists():
+            if (frequent := checkpoint.run.tokenizer / FREQUENT).exists():
                 shutil.copyfile(frequent, draft / FREQUENT)
         tokenizer.save(draft, run.adds_bos)
         for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
@@ -52,13 +53,13 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
 
 def is_exported(checkpoint: Checkpoint) -> bool:
     """Whether its run's `hf` folder holds it."""
-    about = checkpoint.run_dir / "hf" / ABOUT
+    about = checkpoint.run.export / ABOUT
     return about.is_file() and json.loads(about.read_bytes())["checkpoint"] == checkpoint.id
 
 
-def export_run(run_dir: Path) -> Checkpoint:
+def export_run(run: RunDirectory) -> Checkpoint:
     """Make the run's `hf` folder hold its latest checkpoint. An older export goes only once the new one is whole."""
-    checkpoint, out = Checkpoint.latest(run_dir), run_dir / "hf"
+    checkpoint, out = Checkpoint.latest(run.path), run.export
     if is_exported(checkpoint):
         return checkpoint
     new, old = out.with_name(f".{out.name}.new"), out.with_name(f".{out.name}.old")
@@ -73,7 +74,7 @@ def export_run(run_dir: Path) -> Checkpoint:
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
-    folder = checkpoint.run_dir / "tokenizer"
+    folder = checkpoint.run.tokenizer
     if not all((folder / name).is_file() for name in FILES):
         raise InputError(f"{folder} is missing; export a checkpoint from inside its run directory")
     tokenizer = Tokenizer.from_saved(folder)
@@ -83,22 +84,16 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def _write_backbone(tensors: TensorFiles, names: list[str], folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
-    groups: list[list[str]] = []
-    room = total = 0
-    for name in names:
-        size = math.prod(tensors.tensors[WEIGHT + name].shape) * dtype.itemsize
-        if size > room:
-            groups.append([])
-            room = file_bytes
-        groups[-1].append(name)
-        room, total = room - size, total + size
-    weight_map: dict[str, str] = {}
-    for number, group in enumerate(groups, 1):
-        file = WEIGHTS if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    sizes = {name: math.prod(tensors.tensors[WEIGHT + name].shape) * dtype.itemsize for name in names}
+    split = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=file_bytes
+    )
+    for file, group in split.filename_to_tensors.items():
         _copy_tensors(tensors, group, folder / file, dtype)
-        weight_map |= dict.fromkeys(group, file)
     # Even for one file: a loader that finds no index may take every safetensors file, the heads too.
-    _write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    _write_json(folder / WEIGHTS_INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
 def _copy_tensors(tensors: TensorFiles, names: list[str], path: Path, dtype: torch.dtype) -> None:

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from safetensors import SafetensorError
 
 from data_pipeline.errors import InputError
 
-from ..model.config import LlamaConfig
-from .boxes import TensorFiles
+from ..config.model import LlamaConfig
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -76,13 +74,3 @@ def read_config(source: str) -> LlamaConfig:
     except ValidationError as error:
         raise InputError(f"the config.json of {source} has no valid {error.errors()[0]['loc']}") from None
     return config.model_copy(update={"head_dim": None}) if config.head_size * config.heads == config.dim else config
-
-
-def open_weights(folder: Path) -> TensorFiles:
-    try:
-        if (folder / WEIGHTS).exists():
-            return TensorFiles.whole(folder, [WEIGHTS])
-        files = sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
-        return TensorFiles.whole(folder, files)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder} has no whole set of safetensors weights ({error})") from None

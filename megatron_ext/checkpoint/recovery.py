@@ -1,19 +1,20 @@
 """Finds the checkpoint that a run can go on from."""
 
+import shutil
 import sys
 import time
 from pathlib import Path
 
 from data_pipeline.errors import InputError
 
-from .saving import remove_drafts
-from .store import SAVED, Checkpoint, DamagedError, checkpoint_folders
+from ..runs.directory import RunDirectory
+from .store import Checkpoint, DamagedError
 
 
-def newest_whole(run_dir: Path, contents: bool) -> tuple[Checkpoint | None, dict[Path, DamagedError]]:
+def newest_whole(run: RunDirectory, contents: bool) -> tuple[Checkpoint | None, dict[Path, DamagedError]]:
     """Also the damaged ones after it. None only for a run that never had a checkpoint. This changes nothing."""
     damaged: dict[Path, DamagedError] = {}
-    for folder in reversed(checkpoint_folders(run_dir)):
+    for folder in reversed(run.checkpoint_folders()):
         try:
             checkpoint = Checkpoint.open(folder)
             if contents:
@@ -21,18 +22,19 @@ def newest_whole(run_dir: Path, contents: bool) -> tuple[Checkpoint | None, dict
             return checkpoint, damaged
         except DamagedError as error:
             damaged[folder] = error
-    if damaged or any((run_dir / name).exists() for name in (SAVED, "hf")):
+    if damaged or run.saved_mark.exists() or run.export.exists():
         cause = "; ".join(map(str, damaged.values())) or "its checkpoints are gone"
         raise InputError(
-            f"run_dir: {run_dir} has no usable checkpoint ({cause}); restore one, or start over in a new run_dir"
+            f"run_dir: {run.path} has no usable checkpoint ({cause}); restore one, or start over in a new run_dir"
         )
     return None, damaged
 
 
-def recover(run_dir: Path) -> Checkpoint | None:
+def recover(run: RunDirectory) -> Checkpoint | None:
     """For the holder of the run's lock. Damaged checkpoints are set aside, since their steps will be saved again."""
-    remove_drafts(run_dir)
-    checkpoint, damaged = newest_whole(run_dir, contents=True)
+    for draft in run.checkpoints.glob(".step-*.partial"):
+        shutil.rmtree(draft)
+    checkpoint, damaged = newest_whole(run, contents=True)
     for folder, error in damaged.items():
         assert checkpoint is not None
         aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))

@@ -7,7 +7,7 @@ import json
 import shutil
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,15 @@ from torch import Tensor
 from data_pipeline.atomic import sync, write_file
 from data_pipeline.errors import InputError
 
-from ..config.recipe import Recipe
+from ..config.recipe import Checkpointing, Evaluation
+from ..runs.directory import RECORD, RunDirectory
 from .boxes import Index, write_tensors
-from .store import INDEX, RECORD, SAVED, FileInfo, Record, folder_name, whole_checkpoints
+from .store import INDEX, CheckpointMetadata, FileInfo, whole_checkpoints
 from .waiting import waits
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A view of part of a logical tensor."""
 
     name: str
@@ -34,24 +35,25 @@ class Piece:
     values: Tensor
 
 
-class Saver:
+class CheckpointSaver:
     """Every rank makes the same calls. One checkpoint at most is under way."""
 
-    def __init__(self, recipe: Recipe, rank: int, ranks: int) -> None:
-        self.run_dir, self.recipe, self.rank, self.ranks = Path(recipe.run_dir), recipe, rank, ranks
+    def __init__(self, run: RunDirectory, rank: int, ranks: int, then: Callable[[], None]) -> None:
+        """Rank 0 calls `then` after it has published a checkpoint."""
+        self.run, self.rank, self.ranks, self.then = run, rank, ranks, then
         self._writer: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, record: Record, pieces: Iterable[Piece]) -> None:
+    def start(self, record: CheckpointMetadata, shards: Iterable[TensorShard]) -> None:
         """Returns as soon as the pieces are copied to host memory. The record's `files` are filled in later."""
         self.wait()
         file = f"rank-{self.rank:05}.safetensors"
         tensors, listing = {}, []
-        for piece in pieces:
-            key = f"{piece.name}@{','.join(map(str, piece.offset))}"
-            tensors[key] = piece.values.detach().to("cpu", copy=True)
-            box = {"file": file, "key": key, "offset": piece.offset, "shape": tuple(piece.values.shape)}
-            listing.append((piece.name, piece.full_shape, box))
+        for shard in shards:
+            key = f"{shard.name}@{','.join(map(str, shard.offset))}"
+            tensors[key] = shard.values.detach().to("cpu", copy=True)
+            box = {"file": file, "key": key, "offset": shard.offset, "shape": tuple(shard.values.shape)}
+            listing.append((shard.name, shard.full_shape, box))
         # A daemon, since rank 0 would wait for ever for the file of a rank that has failed.
         self._writer = threading.Thread(target=self._write, args=(record, file, tensors, listing), daemon=True)
         self._writer.start()
@@ -66,8 +68,8 @@ class Saver:
             self._writer.join()
         self.check()
 
-    def _write(self, record: Record, file: str, tensors: dict[str, Tensor], listing: list[Any]) -> None:
-        draft = draft_folder(self.run_dir, record.step)
+    def _write(self, record: CheckpointMetadata, file: str, tensors: dict[str, Tensor], listing: list[Any]) -> None:
+        draft = self.run.draft(record.step)
         try:
             draft.mkdir(parents=True, exist_ok=True)
             write_tensors(tensors, draft / file)
@@ -76,8 +78,8 @@ class Saver:
             receipt = {"file": file, "info": FileInfo.of(draft / file).model_dump(), "listing": listing}
             write_file(draft / f"{file}.json", json.dumps(receipt).encode())
             if self.rank == 0:
-                publish(draft, record.model_copy(update={"files": self._join(draft)}))
-                prune(self.run_dir, self.recipe)
+                publish(self.run, record.model_copy(update={"files": self._join(draft)}))
+                self.then()
         except (OSError, SafetensorError) as error:
             self._error = InputError(
                 f"the checkpoint of step {record.step} cannot be written ({error}); earlier ones are whole"
@@ -102,29 +104,20 @@ class Saver:
         return files | {INDEX: FileInfo.of(draft / INDEX)}
 
 
-def draft_folder(run_dir: Path, step: int) -> Path:
-    return run_dir / "checkpoints" / f".{folder_name(step)}.partial"
-
-
-def publish(draft: Path, record: Record) -> None:
+def publish(run: RunDirectory, record: CheckpointMetadata) -> None:
+    draft = run.draft(record.step)
     write_file(draft / RECORD, record.model_dump_json(indent=2).encode())
     sync(draft)
-    draft.rename(draft.with_name(folder_name(record.step)))
-    sync(draft.parent)
-    (draft.parent.parent / SAVED).touch()
+    draft.rename(run.checkpoint(record.step))
+    sync(run.checkpoints)
+    run.saved_mark.touch()
 
 
-def prune(run_dir: Path, recipe: Recipe) -> None:
+def prune(run: RunDirectory, retention: Checkpointing, evaluation: Evaluation) -> None:
     """Only whole checkpoints count towards `keep`. One that ended the run stays: it may be some student's teacher."""
-    retention = recipe.checkpoint
-    for checkpoint in whole_checkpoints(run_dir)[: -retention.keep]:
+    for checkpoint in whole_checkpoints(run)[: -retention.keep]:
         step = checkpoint.record.step
         milestone = retention.keep_every and step % retention.keep_every == 0
-        if not (checkpoint.finished or milestone or waits(checkpoint, recipe.evaluation)):
+        if not (checkpoint.finished or milestone or waits(checkpoint, evaluation)):
             # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
-            shutil.rmtree(checkpoint.folder.rename(draft_folder(run_dir, step)))
-
-
-def remove_drafts(run_dir: Path) -> None:
-    for draft in (run_dir / "checkpoints").glob(".step-*.partial"):
-        shutil.rmtree(draft)
+            shutil.rmtree(checkpoint.folder.rename(run.draft(step)))

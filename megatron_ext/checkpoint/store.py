@@ -14,19 +14,18 @@ from torch import nn
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 
-from ..model.config import LlamaConfig
+from ..config.model import LlamaConfig
 from ..parallel.layers import placements
+from ..runs.directory import RECORD, RunDirectory
 from .boxes import Stored, TensorFiles
 
 FORMAT = 1
-RECORD = "checkpoint.json"
 INDEX = "tensors.json"
 WEIGHT = "weight/"
-SAVED = ".saved"  # in a run that has had a checkpoint
 READERS = 16
 
 
-class Description(BaseModel):
+class RunDescription(BaseModel):
     """The run that a checkpoint belongs to."""
 
     model: LlamaConfig
@@ -50,29 +49,20 @@ class FileInfo(BaseModel):
         return cls(bytes=path.stat().st_size, xxh64=file_checksum(path))
 
 
-class Record(BaseModel):
+class CheckpointMetadata(BaseModel):
     format: int = FORMAT
     step: int
     updates: int  # Adam's count, which leaves out skipped steps
-    run: Description
+    run: RunDescription
     files: dict[str, FileInfo]
     recent_norms: list[float] = []  # of the gradient, against which a spike is judged
     skipped_in_a_row: int = 0
 
 
-def folder_name(step: int) -> str:
-    return f"step-{step:08}"
-
-
-def checkpoint_folders(run_dir: Path) -> list[Path]:
-    """Oldest first. A folder gets this name only when it is complete."""
-    return sorted((run_dir / "checkpoints").glob("step-" + "[0-9]" * 8))
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    record: Record
+    record: CheckpointMetadata
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -80,7 +70,7 @@ class Checkpoint:
             fields = json.loads((folder / RECORD).read_bytes())
             if fields["format"] > FORMAT:
                 raise InputError(f"checkpoint {folder} has format {fields['format']}, which needs a newer Foresight")
-            checkpoint = cls(folder, Record.model_validate(fields))
+            checkpoint = cls(folder, CheckpointMetadata.model_validate(fields))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise DamagedError(f"checkpoint {folder} is damaged: {RECORD} cannot be read") from None
         for name, info in checkpoint.record.files.items():
@@ -93,7 +83,7 @@ class Checkpoint:
         """`path` is a run, or one of its checkpoints."""
         if (path / RECORD).exists():
             return cls.open(path)
-        if not (folders := checkpoint_folders(path)):
+        if not (folders := RunDirectory(path).checkpoint_folders()):
             raise InputError(f"{path} is neither a checkpoint nor a run that has one")
         return cls.open(folders[-1])
 
@@ -102,9 +92,8 @@ class Checkpoint:
         return checksum("".join(info.xxh64 for info in self.record.files.values()).encode())
 
     @property
-    def run_dir(self) -> Path:
-        """A link to the checkpoint is followed, but not a run's link to a `checkpoints` folder on another disk."""
-        return (self.folder if self.folder.parent.name == "checkpoints" else self.folder.resolve()).parent.parent
+    def run(self) -> RunDirectory:
+        return RunDirectory.containing(self.folder)
 
     @property
     def finished(self) -> bool:
@@ -126,9 +115,9 @@ class Checkpoint:
         return {name: Stored(**fields) for name, fields in json.loads((self.folder / INDEX).read_bytes()).items()}
 
 
-def whole_checkpoints(run_dir: Path) -> list[Checkpoint]:
+def whole_checkpoints(run: RunDirectory) -> list[Checkpoint]:
     whole = []
-    for folder in checkpoint_folders(run_dir):
+    for folder in run.checkpoint_folders():
         with suppress(DamagedError, FileNotFoundError):  # the run may be removing it
             whole.append(Checkpoint.open(folder))
     return whole

@@ -5,9 +5,9 @@ from pathlib import Path
 from data_pipeline.manifest import checksum
 
 from ..config.recipe import Evaluation
+from ..runs.directory import RunDirectory
 from .store import Checkpoint, whole_checkpoints
 
-EVAL = "eval"  # in a run
 SCORE = "score.json"
 
 
@@ -16,8 +16,8 @@ def waits(checkpoint: Checkpoint, settings: Evaluation) -> bool:
     return bool(settings.tasks and chosen) and not _receipt(checkpoint, settings).exists()
 
 
-def waiting(run_dir: Path, settings: Evaluation) -> list[Checkpoint]:
-    return [each for each in whole_checkpoints(run_dir) if waits(each, settings)] if settings.tasks else []
+def waiting(run: RunDirectory, settings: Evaluation) -> list[Checkpoint]:
+    return [each for each in whole_checkpoints(run) if waits(each, settings)] if settings.tasks else []
 
 
 def mark_evaluated(checkpoint: Checkpoint, settings: Evaluation) -> None:
@@ -26,4 +26,4 @@ def mark_evaluated(checkpoint: Checkpoint, settings: Evaluation) -> None:
 
 def _receipt(checkpoint: Checkpoint, settings: Evaluation) -> Path:
     asked = checksum((checkpoint.id + settings.model_dump_json(exclude={"every", "device", "batch_size"})).encode())
-    return checkpoint.run_dir / EVAL / checkpoint.folder.name / f".done-{asked}"
+    return checkpoint.run.scores / checkpoint.folder.name / f".done-{asked}"

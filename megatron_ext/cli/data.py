@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from data_pipeline.errors import InputError
-from data_pipeline.formats import ReadOptions
-from data_pipeline.prepare import Preparation
-from data_pipeline.sentencepiece_model import train_tokenizer
-from data_pipeline.sources import find_units
+from data_pipeline.prepare.formats import ReadOptions
+from data_pipeline.prepare.preparation import Preparation
+from data_pipeline.prepare.sources import find_units
+from data_pipeline.prepare.tokenizer_training import train_tokenizer
 
 from .arguments import check_share
 

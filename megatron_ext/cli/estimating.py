@@ -4,20 +4,20 @@ from argparse import Namespace
 from typing import Any
 
 from ..config.recipe import Recipe
-from ..planning.blueprint import Blueprint
+from ..jobs.job import check_before_data
 from ..planning.estimate import Estimator
 from ..planning.hardware import Hardware
+from ..planning.job_spec import JobSpec
 from ..planning.layouts import best_layout
-from ..training.job import check_before_data
 
 
-def blueprint_for(recipe: Recipe, arguments: Namespace, estimator: Estimator) -> Blueprint:
+def job_for(recipe: Recipe, arguments: Namespace, estimator: Estimator) -> JobSpec:
     """Lay the job out as `submit --nodes` would for `--gpus`, and otherwise as the recipe says."""
-    blueprint = Blueprint.of(recipe, None, arguments.vocab_size, arguments.seq_len)
+    job = JobSpec.of(recipe, None, arguments.vocab_size, arguments.seq_len)
     if arguments.gpus or recipe.parallel.dp is None:
-        blueprint = best_layout(blueprint, arguments.gpus or recipe.parallel.ranks, estimator)
-    check_before_data(blueprint.recipe)
-    return blueprint
+        job = best_layout(job, arguments.gpus or recipe.parallel.ranks, estimator)
+    check_before_data(job.recipe)
+    return job
 
 
 def layout_of(recipe: Recipe) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def layout_of(recipe: Recipe) -> dict[str, Any]:
 
 def describe_layout(recipe: Recipe) -> str:
     layout = recipe.parallel
-    extras = [f"ZeRO-{layout.zero}", *["DualPipeV"] * layout.route.folded, f"recompute {recipe.speed.recompute}"]
+    extras = [f"ZeRO-{layout.zero}", *["DualPipeV"] * layout.pipeline.v_shaped, f"recompute {recipe.speed.recompute}"]
     return f"dp {layout.replicas} x tp {layout.tp} x pp {layout.pp}, {', '.join(extras)}"
 
 

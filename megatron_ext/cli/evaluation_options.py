@@ -1,6 +1,6 @@
 """The options of the commands that use a trained model."""
 
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,11 @@ def add_evaluation_commands(commands: Any) -> None:
     analyse.add_argument(
         "--tokens", metavar="N", type=positive, default=65_536, help="of validation data; default: 65536"
     )
-    analyse.set_defaults(run=".eval.analysis:analyse")
+    analyse.set_defaults(run="analyse:analyse")
     report = commands.add_parser("report", help="compare runs on one HTML page, with tables beside it")
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run, a study, or the --out of an eval")
     report.add_argument("--out", metavar="FILE.html", type=Path, required=True)
-    report.set_defaults(run=".eval.report.page:report")
+    report.set_defaults(run="report:report")
 
 
 def _add_eval(parser: ArgumentParser) -> None:
@@ -49,7 +49,8 @@ def _add_eval(parser: ArgumentParser) -> None:
     add("--seed", metavar="N", help="of the samples; default: 0")
     add("--allow-code", action="store_true", default=None, help="run the code that the model writes, in a sandbox")
     add("--code-seconds", metavar="N", type=positive, help="of CPU time for each sample; default: 20")
-    parser.set_defaults(run=".eval.command:evaluate")
+    add("--parent", type=int, help=SUPPRESS)  # the training process, with which this one ends
+    parser.set_defaults(run="evaluate:evaluate")
 
 
 def _decoder() -> ArgumentParser:
@@ -75,7 +76,7 @@ def _add_generate(parser: ArgumentParser) -> None:
     add("--seed", metavar="N", type=int, default=0, help="default: 0")
     add("--draft", metavar="none|auto|LENGTH", help="default: auto")
     add("--batch-size", metavar="N", type=positive, default=16, help="default: 16")
-    parser.set_defaults(run=".eval.generation.command:generate")
+    parser.set_defaults(run="generate:generate")
 
 
 def _add_bench(parser: ArgumentParser) -> None:
@@ -90,7 +91,7 @@ def _add_bench(parser: ArgumentParser) -> None:
     add("--lengths", metavar="A,B", type=lengths, default=[1, 2, 4, 8], help="of fixed drafts; default: 1,2,4,8")
     add("--temperatures", metavar="A,B", type=temperatures, default=[0.0, 1.0], help="default: 0,1")
     add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
-    parser.set_defaults(run=".eval.generation.benchmark:bench_decoding")
+    parser.set_defaults(run="generate:bench_decoding")
 
 
 def _listed(text: str) -> list[str]:

@@ -14,7 +14,7 @@ def export_checkpoint(arguments: Namespace) -> None:
         raise InputError("--out is needed, since a run's own hf/ is only for its last step, in its own precision")
     checkpoint.verify()
     if arguments.out is None:
-        export_run(arguments.source)
+        export_run(checkpoint.run)
     else:
         export(checkpoint, arguments.out, arguments.dtype)
-    print(f"Wrote step {checkpoint.record.step} to {arguments.out or arguments.source / 'hf'}")
+    print(f"Wrote step {checkpoint.record.step} to {arguments.out or checkpoint.run.export}")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from data_pipeline.errors import InputError, Stopped
 
-from ..bench.options import add_workload_options
-from ..noise import quiet_libraries
+from ..monitoring.noise import quiet_libraries
 from .arguments import positive
+from .bench_options import add_workload_options
 from .evaluation_options import add_evaluation_commands
 
 
@@ -21,6 +21,9 @@ def run(words: list[str]) -> None:
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    from .checks import check_arguments  # after `--help`, which needs nothing
+
+    check_arguments(arguments)
     module, function = arguments.run.split(":")
     getattr(importlib.import_module(f".{module}", __package__), function)(arguments)
 
@@ -51,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_data(commands.add_parser("data", help="train a tokenizer, pack text into rows, or look at them"))
 
     train = commands.add_parser("train", parents=[_recipe()], help="train a recipe, or resume it")
-    train.add_argument("--only", choices=["teacher", "student"], help="end after this stage, and export nothing")
+    train.add_argument("--only", choices=["teacher", "student"], help="end after this phase, and export nothing")
     train.add_argument("--evaluate-with", metavar="SCRIPT", type=Path, help="an sbatch script, for chosen checkpoints")
     train.set_defaults(run="train:train")
 
@@ -64,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--seq-len", metavar="N", type=positive, help="default: from the data or its recipe")
     plan = commands.add_parser("plan", parents=[estimating], help="estimate time, memory and disk, and rank layouts")
     plan.add_argument("--tflops", metavar="N", type=positive, help="scale the table's rates to this peak")
-    plan.add_argument("--utilisation", metavar="PERCENT", type=positive, help="take GPU-hours from this MFU instead")
+    plan.add_argument(
+        "--mfu", "--utilisation", metavar="PERCENT", type=positive, help="take GPU-hours from this MFU instead"
+    )
     plan.add_argument("--layouts", metavar="N", type=int, default=8, help="how many to list; default: 8")
     plan.set_defaults(run="plan:plan")
     rehearse = commands.add_parser("rehearse", parents=[estimating], help="trace one step at full size, with no GPU")
@@ -76,14 +81,12 @@ def _parser() -> argparse.ArgumentParser:
     slurm.add_argument(
         "--nodes", metavar="N", type=positive, help="fill them, with the best layout that the recipe allows"
     )
-    slurm.add_argument("--dry-run", action="store_true", help="write and print the scripts, and queue nothing")
+    slurm.add_argument("--dry-run", action="store_true", help="write the scripts, and queue nothing")
     submit = commands.add_parser("submit", parents=[_recipe(), slurm], help="queue a recipe's jobs with Slurm")
-    submit.set_defaults(run=".slurm.command:submit")
+    submit.set_defaults(run="submit:submit")
 
     study = commands.add_parser("study", parents=[_recipe(), slurm], help="sweep objectives x seeds x data budgets")
-    study.add_argument(
-        "--submit", dest="run", action="store_const", const=".slurm.command:submit_study", help="to Slurm"
-    )
+    study.add_argument("--submit", dest="run", action="store_const", const="submit:submit_a_study", help="to Slurm")
     study.set_defaults(run="study:study")
 
     export = commands.add_parser("export", help="write a checkpoint as a Hugging Face Llama")
@@ -98,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("levels", metavar="LEVEL", nargs="*", help="loss, stage or step; default: all three")
     bench.add_argument("--objectives", metavar="A,B+C", help="default: each by itself")
     add_workload_options(bench)
-    bench.set_defaults(run=".bench.table:bench")
+    bench.set_defaults(run="bench:bench")
     return parser
 
 

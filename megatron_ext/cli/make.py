@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from ..config.loading import load_base
-from ..training.preparing import pending_data
+from ..jobs.datasets import pending_data
+from ..jobs.recipes import load_base
 from .arguments import check_share
 
 

@@ -7,24 +7,25 @@ from tabulate import tabulate
 
 from data_pipeline.errors import InputError
 
-from ..config.loading import load_base, load_tree
+from ..config.layout import PipelineLayout
+from ..config.loading import load_tree
 from ..config.recipe import Recipe
-from ..parallel.stages import Route
-from ..planning.blueprint import Blueprint
+from ..jobs.recipes import load_base
+from ..jobs.study import load_study
+from ..monitoring.progress import in_bytes
 from ..planning.estimate import Estimate, Estimator
 from ..planning.hardware import Hardware, load_hardware
+from ..planning.job_spec import JobSpec
 from ..planning.layouts import LAYOUT_KEYS, ranked_layouts
-from ..training.progress import in_bytes
-from ..training.study import load_study
-from .estimating import blueprint_for, describe_basis, describe_layout, seconds_rows
+from .estimating import describe_basis, describe_layout, job_for, seconds_rows
 
 
 def plan(arguments: Namespace) -> None:
-    if (arguments.utilisation or 0) > 100:
-        raise InputError("--utilisation is a percentage, so 100 at most")
+    if (arguments.mfu or 0) > 100:
+        raise InputError("--mfu is a percentage, so 100 at most")
     hardware = load_hardware(arguments.gpu).with_memory(arguments.gpu_gb)
     estimator = Estimator(hardware := hardware.scaled_to(arguments.tflops or hardware.peak_tflops))
-    job = blueprint_for(load_base(arguments.recipe, arguments.overrides), arguments, estimator)
+    job = job_for(load_base(arguments.recipe, arguments.overrides), arguments, estimator)
     print(describe_basis(hardware, job.recipe), end="\n\n")
     if "sweep" in load_tree(arguments.recipe, arguments.overrides):
         hours = _print_study(job, arguments, estimator)
@@ -32,11 +33,11 @@ def plan(arguments: Namespace) -> None:
         hours = 0
         for title, phase in job.phases().items():
             print(f"{title}\n")
-            hours += (spent := _gpu_hours(estimator(phase), hardware, arguments.utilisation))
+            hours += (spent := _gpu_hours(estimator(phase), hardware, arguments.mfu))
             _print_sizes(phase, spent)
             _print_ranks(estimator(phase), hardware)
     gpus = job.recipe.parallel.ranks
-    rate = f" at {arguments.utilisation}% of {hardware.peak_tflops:g} TFLOP/s" if arguments.utilisation else ""
+    rate = f" at {arguments.mfu}% of {hardware.peak_tflops:g} TFLOP/s" if arguments.mfu else ""
     print(f"In all: {hours:,.0f} GPU-hours{rate}, or {hours / gpus / 24:,.1f} days on {gpus} GPUs\n")
     if arguments.layouts > 0:
         _print_layouts(job, gpus, estimator, arguments.layouts)
@@ -45,49 +46,47 @@ def plan(arguments: Namespace) -> None:
 def _gpu_hours(estimate: Estimate, hardware: Hardware, mfu_percent: int | None) -> float:
     if mfu_percent is None:
         return estimate.gpu_hours
-    flops = estimate.blueprint.cost.total * (estimate.blueprint.tokens or 0)
+    flops = estimate.job.cost.total * (estimate.job.tokens or 0)
     return flops / (hardware.peak_tflops * 1e10 * mfu_percent) / 3600
 
 
-def _print_study(base: Blueprint, arguments: Namespace, estimator: Estimator) -> float:
+def _print_study(base: JobSpec, arguments: Namespace, estimator: Estimator) -> float:
     """Print a line for each run, a shared teacher being one, and return their GPU-hours."""
-    study = load_study(
-        arguments.recipe, arguments.overrides, lambda each: blueprint_for(each, arguments, estimator).recipe
-    )
+    study = load_study(arguments.recipe, arguments.overrides, lambda each: job_for(each, arguments, estimator).recipe)
     rows, total = [], 0.0
     for recipe, teacher in study.runs:
-        blueprint = Blueprint.of(recipe, teacher, base.model.vocab_size, base.seq_len, base.dataset_rows)
-        estimate = estimator(blueprint)
-        total += (hours := _gpu_hours(estimate, estimator.hardware, arguments.utilisation))
+        job = JobSpec.of(recipe, teacher, base.model.vocab_size, base.seq_len, base.dataset_rows)
+        estimate = estimator(job)
+        total += (hours := _gpu_hours(estimate, estimator.hardware, arguments.mfu))
         name, speed = Path(recipe.run_dir).relative_to(study.base.run_dir), estimate.tokens_per_second_per_gpu
-        cost = f"{hours:,.2f}" if blueprint.steps is not None else "unknown until the data is made"
+        cost = f"{hours:,.2f}" if job.steps is not None else "unknown until the data is made"
         rows.append((name, describe_layout(recipe), _verdict(estimate, estimator.hardware), f"{speed:,.0f}", cost))
     print(tabulate(rows, ["run", "layout", "memory", "tokens/s/GPU", "GPU-hours"], disable_numparse=True), end="\n\n")
     return total
 
 
-def _print_sizes(blueprint: Blueprint, hours: float) -> None:
-    cost, counts, train = blueprint.cost, blueprint.parameters, blueprint.recipe.train
+def _print_sizes(job: JobSpec, hours: float) -> None:
+    cost, counts, train = job.cost, job.parameters, job.recipe.train
     heads = f", and {counts['objectives']:,} in the objectives" if counts["objectives"] else ""
     teacher = f", of which {cost.teacher_layers * cost.teacher_layer:.3g} the teacher's" if cost.teacher_layers else ""
-    length = f"{blueprint.steps:,} steps, {blueprint.tokens:,} tokens" if blueprint.steps is not None else None
+    length = f"{job.steps:,} steps, {job.tokens:,} tokens" if job.steps is not None else None
     rows = {
         "parameters": f"{counts['backbone']:,} in the backbone{heads}",
-        "a step": f"{train.global_batch:,} rows of {blueprint.seq_len:,} tokens, from {blueprint.model.vocab_size:,}",
+        "a step": f"{train.global_batch:,} rows of {job.seq_len:,} tokens, from {job.model.vocab_size:,}",
         "length": length or "unknown until the data is made, so its time is left out",
         "FLOPs a token": f"{cost.total:.4g}{teacher}",
         "GPU-hours": f"{hours:,.1f}",
-        "a checkpoint": f"{in_bytes(blueprint.checkpoint_bytes)}; up to {blueprint.checkpoints_kept} at a time",
+        "a checkpoint": f"{in_bytes(job.checkpoint_bytes)}; up to {job.checkpoints_kept} at a time",
     }
     print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True), end="\n\n")
 
 
 def _print_ranks(estimate: Estimate, hardware: Hardware) -> None:
-    blueprint, layout = estimate.blueprint, estimate.blueprint.recipe.parallel
-    split = blueprint.cost.split(layout.route, layout.split)
-    loads, rows = blueprint.cost.by_rank(split, layout.route), []
+    job, layout = estimate.job, estimate.job.recipe.parallel
+    split = job.cost.split(layout.pipeline, layout.split)
+    loads, rows = job.cost.by_rank(split, layout.pipeline), []
     for number, rank in enumerate(estimate.ranks):
-        stages = Route(number, layout.pp, layout.route.folded).ours
+        stages = PipelineLayout(number, layout.pp, layout.pipeline.v_shaped).ours
         held = [_spans([each[stage] for stage in stages]) for each in (split.student, split.teacher)]
         sizes = map(in_bytes, [*vars(rank).values(), rank.total])
         rows.append([number, *held, f"{loads[number] / sum(loads):.0%}", *sizes])
@@ -95,12 +94,12 @@ def _print_ranks(estimate: Estimate, hardware: Hardware) -> None:
     print(tabulate(rows, headings, disable_numparse=True), end="\n\n")
     print(tabulate(seconds_rows(estimate.seconds), ["part", "seconds", "share"], disable_numparse=True))
     print(
-        f"\n{describe_layout(blueprint.recipe)}: {_verdict(estimate, hardware)}, and makes "
+        f"\n{describe_layout(job.recipe)}: {_verdict(estimate, hardware)}, and makes "
         f"{estimate.tokens_per_second_per_gpu:,.0f} tokens a second for each GPU.\n"
     )
 
 
-def _print_layouts(job: Blueprint, gpus: int, estimator: Estimator, most: int) -> None:
+def _print_layouts(job: JobSpec, gpus: int, estimator: Estimator, most: int) -> None:
     fits, memory = ranked_layouts(job, gpus, estimator, LAYOUT_KEYS), estimator.hardware.memory_gb
     if not fits:
         print(f"No layout fits {gpus} GPUs of {memory:g} GB; try more --gpus, or a smaller train.micro_batch.")
@@ -108,7 +107,7 @@ def _print_layouts(job: Blueprint, gpus: int, estimator: Estimator, most: int) -
     print(f"The fastest layouts that fit {gpus} GPUs of {memory:g} GB:\n")
     rows = [
         (
-            _keys(fit.blueprint.recipe, job.recipe),
+            _keys(fit.job.recipe, job.recipe),
             in_bytes(fit.peak_bytes),
             f"{fit.tokens_per_second_per_gpu:,.0f}",
             f"{sum(time for part, time in fit.seconds.items() if part.endswith('traffic')) / fit.step_seconds:.0%}",
@@ -133,7 +132,7 @@ def _keys(recipe: Recipe, given: Recipe) -> str:
     keys = [f"parallel.{key}={getattr(recipe.parallel, key)}" for key in ("dp", "tp", "pp", "zero")]
     keys += [f"parallel.sequence={str(recipe.parallel.sequence).lower()}"] * (recipe.parallel.tp > 1)
     keys += [f"parallel.schedule={recipe.parallel.schedule}"] * (
-        recipe.parallel.route.folded or given.parallel.route.folded
+        recipe.parallel.pipeline.v_shaped or given.parallel.pipeline.v_shaped
     )
     keys += ["parallel.split=null"] * (given.parallel.split is not None)
     keys += [f"train.micro_batch={recipe.train.micro_batch}"] * (recipe.train.micro_batch != given.train.micro_batch)

@@ -7,18 +7,18 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ..config.loading import load_recipe
+from ..jobs.recipes import load_recipe
+from ..monitoring.progress import in_bytes
 from ..planning.estimate import Estimator
 from ..planning.hardware import load_hardware, wire_bytes
 from ..planning.rehearsal import Rehearsal
 from ..planning.timeline import group_name
-from ..training.progress import in_bytes
-from .estimating import blueprint_for, describe_basis, describe_layout, layout_of, seconds_rows
+from .estimating import describe_basis, describe_layout, job_for, layout_of, seconds_rows
 
 
 def rehearse(arguments: Namespace) -> None:
     estimator = Estimator(load_hardware(arguments.gpu).with_memory(arguments.gpu_gb))
-    job = blueprint_for(load_recipe(arguments.recipe, arguments.overrides), arguments, estimator)
+    job = job_for(load_recipe(arguments.recipe, arguments.overrides), arguments, estimator)
     if arguments.json:
         print(json.dumps(_figures(Rehearsal.of(job, estimator.hardware), estimator), indent=2))
         return
@@ -29,7 +29,7 @@ def rehearse(arguments: Namespace) -> None:
 
 
 def _figures(rehearsal: Rehearsal, estimator: Estimator) -> dict[str, Any]:
-    blueprint, seconds = rehearsal.blueprint, rehearsal.seconds()
+    job, seconds = rehearsal.job, rehearsal.seconds()
     ranks = [
         {
             "rank": trace.rank,
@@ -37,7 +37,7 @@ def _figures(rehearsal: Rehearsal, estimator: Estimator) -> dict[str, Any]:
             "collectives": [
                 {
                     "kind": each.kind,
-                    "group": group_name(each.ranks, blueprint.recipe.parallel),
+                    "group": group_name(each.ranks, job.recipe.parallel),
                     "group_size": len(each.ranks),
                     "dtype": each.dtype,
                     "bytes": each.bytes,
@@ -53,12 +53,12 @@ def _figures(rehearsal: Rehearsal, estimator: Estimator) -> dict[str, Any]:
     return {
         "estimate": True,
         "gpu": estimator.hardware.name,
-        "attention": estimator.hardware.attention_kernel(blueprint.recipe.speed.attention),
-        "layout": layout_of(blueprint.recipe),
-        "tokens_per_second_per_gpu": blueprint.tokens_per_second_per_gpu(sum(seconds.values())),
-        "at_one_document_a_row": blueprint.tokens_per_second_per_gpu(whole_rows),
+        "attention": estimator.hardware.attention_kernel(job.recipe.speed.attention),
+        "layout": layout_of(job.recipe),
+        "tokens_per_second_per_gpu": job.tokens_per_second_per_gpu(sum(seconds.values())),
+        "at_one_document_a_row": job.tokens_per_second_per_gpu(whole_rows),
         "peak_memory_gb": max(trace.peak_bytes for trace in rehearsal.ranks) / 1e9,
-        "planned_memory_gb": estimator(blueprint).peak_bytes / 1e9,
+        "planned_memory_gb": estimator(job).peak_bytes / 1e9,
         "step_seconds": sum(seconds.values()),
         "seconds": seconds,
         "ranks": ranks,

@@ -3,21 +3,21 @@
 import json
 import sys
 from argparse import Namespace
-from pathlib import Path
 
-from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
-from data_pipeline.loader import Loader
+from data_pipeline.load.dataset import Dataset
+from data_pipeline.load.loader import Loader
 
 from ..config.recipe import Data
+from ..runs.directory import RunDirectory
 
 
 def show(arguments: Namespace) -> None:
-    recipe = Path(arguments.location) / "recipe.yaml"
-    if recipe.is_file() != bool(arguments.step) or (arguments.step and arguments.documents):
+    run = RunDirectory(arguments.location)
+    if run.exists != bool(arguments.step) or (arguments.step and arguments.documents):
         raise InputError("give a run with --step N, or a dataset with or without --documents")
     if arguments.step:
-        _show_batch(recipe, arguments.step)
+        _show_batch(run, arguments.step)
         return
     dataset = Dataset.open(arguments.location, Data().cache)
     if arguments.documents:
@@ -48,18 +48,19 @@ def _show_statistics(dataset: Dataset) -> None:
     print(f"in use     {(occurrences > 0).sum():,} tokens, most often {', '.join(commonest)}")
 
 
-def _show_batch(recipe_file: Path, step: int) -> None:
+def _show_batch(run: RunDirectory, step: int) -> None:
     import torch
 
-    from ..checkpoint.store import Checkpoint, checkpoint_folders
-    from ..config.loading import read_resolved
+    from ..checkpoint.store import Checkpoint
+
+    pass
     from ..model.batch import Batch
     from ..training.run import count_steps, open_mixture
 
-    recipe = read_resolved(recipe_file)
-    mixture = open_mixture(recipe)
-    if checkpoint_folders(recipe_file.parent):
-        ids = [each for each, _ in Checkpoint.latest(recipe_file.parent).record.run.experiment["data.path"]]
+    recipe = run.recipe()
+    mixture = open_mixture(recipe.data, recipe.validation.rows)
+    if run.checkpoint_folders():
+        ids = [each for each, _ in Checkpoint.latest(run.path).record.run.experiment["data.path"]]
         for source, trained_on in zip(mixture.sources, ids, strict=True):
             if source.dataset.manifest.id != trained_on:
                 raise InputError(f"{source.dataset.location} no longer holds the data that this run read; restore it")

@@ -1,17 +1,20 @@
 """`foresight study`, on this machine."""
 
 import shlex
-import sys
 import time
 from argparse import Namespace
+from contextlib import closing
 
 from data_pipeline.errors import InputError
 
+from ..jobs.phases import train_job
+from ..jobs.study import load_study, train_study
+from ..launch.local import LocalRanks
+from ..monitoring.progress import say
 from ..planning.estimate import Estimator
 from ..planning.hardware import local_hardware
-from ..training.progress import say
-from ..training.study import load_study
-from .train import fit_to_this_machine, train_recipe
+from ..planning.layouts import fit_to_this_machine
+from .train import callbacks
 
 
 def study(arguments: Namespace) -> None:
@@ -28,16 +31,8 @@ def study(arguments: Namespace) -> None:
         return
     for dataset in loaded.pending_data():
         dataset.make()
-    failed: list[str] = []
-    for number, (recipe, teacher) in enumerate(missing, 1):
-        say(f"\nRun {number} of {len(missing)}: {recipe.run_dir}")
-        try:
-            if teacher and teacher.run_dir in failed:
-                raise InputError("its teacher failed")
-            train_recipe(recipe, began)
-        except InputError as error:  # one diverged run is no reason to lose the night
-            print(f"error: {error}", file=sys.stderr)
-            failed.append(recipe.run_dir)
+    with closing(LocalRanks()) as ranks:
+        failed = train_study(missing, lambda recipe: train_job(recipe, callbacks(), ranks, began))
     if failed:
         raise InputError(f"{len(failed)} of the study's runs failed: {', '.join(failed)}")
     report = shlex.join(["foresight", "report", loaded.base.run_dir, "--out", f"{loaded.base.run_dir}/report.html"])

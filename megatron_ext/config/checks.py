@@ -2,10 +2,12 @@
 
 from data_pipeline.errors import InputError
 
-from ..model.config import Shape
-from .layers import LENGTHS
+from .merging import LENGTHS
+from .model import TransformerConfig
 from .recipe import Recipe
+from .section import suggest
 
+TEACHER_SECTIONS = ("model", "data", "train", "optimizer", "parallel")
 FP8_MULTIPLE = 16  # of every dimension of a matmul, on a GPU
 
 
@@ -14,6 +16,7 @@ def check_recipe(recipe: Recipe) -> None:
     _check_shape(model)
     check_tensor_split(model, layout.tp)
     _check_pipeline(recipe)
+    _check_teacher_keys(recipe)
     if train.global_batch % (multiple := layout.replicas * train.micro_batch):
         raise InputError(
             f"train.global_batch: {train.global_batch} is not a multiple of parallel.dp x train.micro_batch "
@@ -47,13 +50,13 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("model.frozen: a random backbone is no use frozen; set model.init_from")
     if model.frozen and not recipe.objectives:
         raise InputError("model.frozen: nothing is left to train; name an objective")
-    if model.frozen and layout.route.stages > 1:
+    if model.frozen and layout.pipeline.stages > 1:
         raise InputError("parallel.pp: with model.frozen, earlier stages would have nothing to train; use 1, and 1f1b")
 
 
 def _check_pipeline(recipe: Recipe) -> None:
     layout, layers, train = recipe.parallel, recipe.model.layers, recipe.train
-    stages = layout.route.stages
+    stages = layout.pipeline.stages
     if layout.zero > 1 and stages > 1:
         raise InputError(
             f"parallel.zero: level {layout.zero} does not run under a pipeline; use 1, or parallel.pp=1 with 1f1b"
@@ -66,7 +69,7 @@ def _check_pipeline(recipe: Recipe) -> None:
         raise InputError(
             f"parallel.split: it must be {stages} numbers, one for each stage, that add up to {layers} layers"
         )
-    if layout.route.folded and train.global_batch < (least := stages * layout.replicas * train.micro_batch):
+    if layout.pipeline.v_shaped and train.global_batch < (least := stages * layout.replicas * train.micro_batch):
         raise InputError(
             f"train.global_batch: DualPipeV needs 2 x pp micro-batches for each replica, so {least} rows; "
             "raise it, or lower train.micro_batch"
@@ -90,14 +93,14 @@ def check_row_length(recipe: Recipe, seq_len: int) -> None:
             )
 
 
-def check_tensor_split(shape: Shape, tp: int, whose: str = "model") -> None:
+def check_tensor_split(shape: TransformerConfig, tp: int, whose: str = "model") -> None:
     for key in ("heads", "kv_heads"):
         if (heads := getattr(shape, key)) % tp:
             fits = ", ".join(str(n) for n in range(1, shape.kv_heads + 1) if shape.kv_heads % n == 0)
             raise InputError(f"parallel.tp: {tp} does not divide {whose}.{key} ({heads}); use one of {fits}")
 
 
-def _check_shape(shape: Shape) -> None:
+def _check_shape(shape: TransformerConfig) -> None:
     if shape.head_dim is None and shape.dim % shape.heads:
         raise InputError(f"model.dim: {shape.dim} is not a multiple of model.heads ({shape.heads}); change one")
     if shape.head_size % 2:
@@ -106,3 +109,18 @@ def _check_shape(shape: Shape) -> None:
         raise InputError(f"model.kv_heads: {shape.kv_heads} does not divide model.heads ({shape.heads}); change one")
     if (scaling := shape.rope_scaling) and scaling.high_freq_factor <= scaling.low_freq_factor:
         raise InputError("model.rope_scaling.high_freq_factor: it must exceed low_freq_factor; raise it")
+
+
+def _check_teacher_keys(recipe: Recipe) -> None:
+    """Check them even where no teacher will be trained, so that a misspelt key never passes."""
+    for section in TEACHER_SECTIONS:
+        known = list(type(getattr(recipe, section)).model_fields)
+        for key in getattr(recipe.teacher, section):
+            if key not in known:
+                raise InputError(f"teacher.{section}.{key}: unknown key; {suggest(key, known)}")
+    for section, key in (("data", "reverse"), ("parallel", "device"), ("model", "init_from"), ("model", "frozen")):
+        if key in getattr(recipe.teacher, section):
+            raise InputError(
+                f"teacher.{section}.{key}: the teacher phase trains a reverse model from scratch, on the student's "
+                "devices; remove the key, or train a teacher as a run of its own and set teacher.path"
+            )

@@ -4,14 +4,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import AfterValidator, ByteSize, Field, field_validator
 
-from data_pipeline.storage import Cache, is_remote
+from data_pipeline.load.storage import Cache, is_remote
 from data_pipeline.testbeds import BY_NAME, AnyTestbed
 
-from ..model.config import Shape, Speed
-from ..parallel.stages import Route
+from .layout import PipelineLayout
+from .model import PerformanceConfig, Precision, TransformerConfig
 from .section import Amount, Count, Fraction, Positive, Section, Size, refuse_unknown_keys
 
 # A resolved recipe must mean the same from any working directory.
@@ -22,7 +21,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 DEFAULT_VOCABULARY = 32_000
 
 
-class Model(Shape):
+class Model(TransformerConfig):
     init_std: Positive = 0.02
     init_from: str | None = None
     frozen: bool = False
@@ -88,9 +87,9 @@ class Parallel(Section):
         return self.dp or 1
 
     @property
-    def route(self) -> Route:
+    def pipeline(self) -> PipelineLayout:
         """The first pipeline rank's."""
-        return Route(0, self.pp, self.schedule == "dualpipev")
+        return PipelineLayout(0, self.pp, self.schedule == "dualpipev")
 
     @property
     def ranks(self) -> int:
@@ -103,17 +102,13 @@ class Train(Section):
     tokens: Size | None = None
     global_batch: Size
     micro_batch: Size = 1
-    precision: Literal["bf16", "fp8", "fp32"] = "bf16"
+    precision: Precision = "bf16"
     clip: Amount | None = 1.0
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     max_skipped: Count = 10
     skip_batches: list[tuple[Size, Size]] = []
     max_minutes: Positive | None = None
     hang_minutes: Positive = 30.0
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32 if self.precision == "fp32" else torch.bfloat16
 
     @field_validator("skip_batches")
     @classmethod
@@ -205,7 +200,7 @@ class Recipe(Section):
     train: Train
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
-    speed: Speed = Speed()
+    speed: PerformanceConfig = PerformanceConfig()
     validation: Validation = Validation()
     checkpoint: Checkpointing = Checkpointing()
     evaluation: Evaluation = Evaluation()

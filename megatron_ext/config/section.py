@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
+
+from data_pipeline.errors import InputError
 
 
 def suggest(unknown: str, known: Sequence[str]) -> str:
@@ -45,3 +47,23 @@ Size = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+Parsed = TypeVar("Parsed", bound=Section)
+
+
+def parse_section(kind: type[Parsed], given: Any, *prefix: str) -> Parsed:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    path, message = [*prefix, *error["loc"]], error["msg"].removeprefix("Value error, ")
+    if error["type"] == "unknown_key":
+        path.append(error["ctx"]["key"])
+    elif error["type"] == "missing":
+        message = "it is missing; set it, or extend a recipe that does"
+    elif error["type"] in ("model_type", "dict_type"):
+        message = f"it is a section, not a value ({error['input']!r}); set the keys under it"
+    elif error["type"] != "value_error":
+        message = f"{message.split(', unable')[0].replace('Input should', 'it should')}, not {error['input']!r}"
+    raise InputError(f"{'.'.join(map(str, path))}: {message}")

@@ -7,8 +7,8 @@ import torch
 
 from data_pipeline.errors import InputError
 
+from ..config.model import PerformanceConfig, TransformerConfig
 from ..kernels.attention import installed_flash_versions
-from ..model.config import Shape, Speed
 
 # Dense bf16, from NVIDIA's data sheets. The first whose words are all in a device's name applies.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
@@ -25,7 +25,7 @@ ADVICE = {
 FLASH_GPUS = {"flash3": (9,), "flash4": (9, 10), "flash2": (8, 9, 10, 12)}
 
 
-def check_backends(speed: Speed, device_type: str, dtype: torch.dtype, installed: bool = True) -> None:
+def check_backends(speed: PerformanceConfig, device_type: str, dtype: torch.dtype, installed: bool = True) -> None:
     """Without `installed`, the job's environment may have packages that this one lacks."""
     for key in ("attention", "losses", "optimizer"):
         if (name := getattr(speed, key)) in ADVICE and installed and not _is_installed(key, name):
@@ -36,7 +36,9 @@ def check_backends(speed: Speed, device_type: str, dtype: torch.dtype, installed
         raise InputError(f"speed.attention: {speed.attention} needs train.precision=bf16; use auto")
 
 
-def settled(speed: Speed, device: torch.device, dtype: torch.dtype, models: Sequence[Shape]) -> Speed:
+def resolve_backends(
+    speed: PerformanceConfig, device: torch.device, dtype: torch.dtype, models: Sequence[TransformerConfig]
+) -> PerformanceConfig:
     check_backends(speed, device.type, dtype)
     usable = attention_backends(device, dtype, models)
     wanted = [name for name in usable if speed.attention == "auto" or name.startswith(speed.attention)]
@@ -52,7 +54,7 @@ def settled(speed: Speed, device: torch.device, dtype: torch.dtype, models: Sequ
     return speed.model_copy(update={"attention": wanted[0], "losses": losses, "peak_tflops": speed.peak_tflops or peak})
 
 
-def attention_backends(device: torch.device, dtype: torch.dtype, models: Sequence[Shape]) -> list[str]:
+def attention_backends(device: torch.device, dtype: torch.dtype, models: Sequence[TransformerConfig]) -> list[str]:
     """List those that can run these models here, the fastest first."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     sizes = [model.head_size for model in models]

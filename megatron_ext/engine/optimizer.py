@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.saving import Piece
+from ..checkpoint.saving import TensorShard
 from ..checkpoint.store import WEIGHT
 from ..config.recipe import Optimizer
 from .buckets import ALIGNMENT
@@ -59,15 +59,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self.model.publish()
         self.zero_grad()
 
-    def pieces(self, copies: bool) -> Iterator[Piece]:
+    def shards(self, copies: bool) -> Iterator[TensorShard]:
         """Yield views of this rank's weights and moments. Without `copies`, each element is on just one rank."""
         for bucket, role in self.model.roles.items():
             state = {WEIGHT: bucket.master, **{f"{key}/": self.adam.state[bucket.master][key] for key in MOMENTS}}
             for kind, shard in state.items() if copies or role.copies.rank == 0 else ():
                 for place, offset, view in bucket.boxes(shard):
-                    yield Piece(kind + place.name, place.full_shape, offset, view)
+                    yield TensorShard(kind + place.name, place.full_shape, offset, view)
 
-    def adopt_pieces(self, updates: int) -> None:
+    def adopt_shards(self, updates: int) -> None:
         """After `pieces` were overwritten, set Adam's count and refresh the weights that the model computes with."""
         self.updates = updates
         for state in self.adam.state.values():

@@ -9,13 +9,10 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-import deepspeed
 import torch.distributed as dist
-from deepspeed.pipe import DualPipeVModule
-from deepspeed.runtime.pipe import PipelineModule, ProcessTopology, schedule
 
 from ..config.recipe import Optimizer, Train
-from ..objectives.tally import Tally
+from ..objectives.accumulator import LossAccumulator
 from ..parallel.mesh import Mesh
 from .optimizer import ShardedOptimizer
 from .stage import MicroBatches, Stage, Unit
@@ -28,20 +25,24 @@ class Engine:
     def __init__(
         self, stage: Stage, mesh: Mesh, train: Train, settings: Optimizer, zero: int, fill: Callable[[Unit], None]
     ) -> None:
+        # DeepSpeed reads the environment as it loads, which joining the ranks has set by now.
+        import deepspeed
+        from deepspeed.pipe import DualPipeVModule
+        from deepspeed.runtime.pipe import PipelineModule, ProcessTopology, schedule
+
         self.stage, self.mesh = stage, mesh
         self.model = ShardedModel(stage, mesh, zero, fill)
         self.optimizer = ShardedOptimizer(self.model, settings, train.clip, stage.speed.optimizer)
         # We use none of DeepSpeed's own operators. Left alone, it probes for them, and on CPU compiles one for 30 s.
         deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(dist.get_backend())
-        route = mesh.route
+        layout, sizes = mesh.pipeline, [mesh.data.size, mesh.pipeline.ranks, mesh.tensor.size]
+        layers = [partial(stage, stage=number) for number in range(layout.stages)]  # one each: the split is ours
         with contextlib.redirect_stdout(io.StringIO()):
-            pipeline = (DualPipeVModule if route.folded else PipelineModule)(
-                [partial(stage, stage=number) for number in range(route.stages)],  # one layer each: the split is ours
-                topology=ProcessTopology(["data", "pipe", "model"], [mesh.data.size, route.ranks, mesh.tensor.size]),
-                partition_method="uniform",
+            module = (DualPipeVModule if layout.v_shaped else PipelineModule)(
+                layers, topology=ProcessTopology(["data", "pipe", "model"], sizes), partition_method="uniform"
             )
-            engine = deepspeed.initialize(model=pipeline, optimizer=self.optimizer, config=_config(train))[0]
+            engine = deepspeed.initialize(model=module, optimizer=self.optimizer, config=_config(train))[0]
         self.deepspeed, self._backward_passes = engine, Counter[int]()
         engine.device = mesh.device
         engine.pipeline_enable_backward_allreduce = False
@@ -51,7 +52,9 @@ class Engine:
         engine._send_tensor_meta = engine._aggregate_total_loss = lambda *_: None
         engine._recv_tensor_meta = lambda _: stage.received(train.micro_batch, mesh.device)
 
-    def train(self, micro_batches: MicroBatches, step: int, tally: Tally, lr: float, limit: float = math.inf) -> float:
+    def train(
+        self, micro_batches: MicroBatches, step: int, accumulator: LossAccumulator, lr: float, limit: float = math.inf
+    ) -> float:
         """Take one step, and return the gradient's norm before clipping.
 
         If that is over `limit` or not finite, nothing has moved.
@@ -59,12 +62,12 @@ class Engine:
         self.optimizer.lr, self.optimizer.max_norm = lr, limit
         self._backward_passes.clear()
         # DeepSpeed averages over the micro-batches, and our terms are already divided by their global counts.
-        self.stage.train().begin_round(micro_batches, step, tally, len(micro_batches), self.mesh.data.reduce_)
+        self.stage.train().begin_step(micro_batches, step, accumulator, len(micro_batches), self.mesh.data.reduce_)
         self.deepspeed.train_batch(zip(micro_batches, repeat(None)))
         return self.optimizer.norm
 
-    def evaluate(self, micro_batches: MicroBatches, step: int, tally: Tally) -> None:
-        self.stage.eval().begin_round(micro_batches, step, tally, 1, self.mesh.data.reduce_)
+    def evaluate(self, micro_batches: MicroBatches, step: int, accumulator: LossAccumulator) -> None:
+        self.stage.eval().begin_step(micro_batches, step, accumulator, 1, self.mesh.data.reduce_)
         self.deepspeed.eval_batch(zip(micro_batches, repeat(None)), reduce_output=None, bcast_loss=False)
 
     def close(self) -> None:
@@ -76,7 +79,7 @@ class Engine:
             self.deepspeed.destroy()
 
     def _backward(self, instruction: Callable[..., None], engine: Any, **arguments: int) -> None:
-        stage = self.mesh.route.ours[arguments.get("phase", 0)]
+        stage = self.mesh.pipeline.ours[arguments.get("phase", 0)]
         self._backward_passes[stage] += 1
         self.model.begin_backward(stage, last=self._backward_passes[stage] == engine.micro_batches)
         instruction(engine, **arguments)

@@ -1,24 +1,33 @@
 """Takes the rows that each replica has read to the ranks that will train on them."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..config.recipe import Train
 from ..model.batch import Batch
 from ..model.documents import attention_costs
 from ..parallel.collectives import wait
 from ..parallel.dealing import deal
 from ..parallel.mesh import Mesh
+from .spec import ModelSpec
 from .stage import MicroBatches
 
 
-def distribute(tensors: list[Tensor], mesh: Mesh, micro_batch: int, dtype: torch.dtype, reverse: bool) -> MicroBatches:
+def distribute(tensors: list[Tensor] | None, mesh: Mesh, spec: ModelSpec, train: Train, reverse: bool) -> MicroBatches:
     """Deal the replicas' rows [R, 3, T] by their attention cost, and give every rank its replica's micro-batches.
 
-    Only a replica's first rank brings any; the others bring empty tensors. Rows that come with a second tensor, their
-    stored teacher states, stay where they were read, since those are thousands of times larger.
+    Only a replica's first rank brings any. Rows that come with a second tensor, their stored teacher states,
+    stay where they were read, since those are thousands of times larger.
     """
+    if tensors is None:
+        empty, count = partial(torch.empty, device=mesh.device), train.global_batch // mesh.data.size
+        tensors = [empty(count, 3, spec.seq_len, dtype=torch.int32)]
+        if spec.teacher and spec.stored_states:
+            tensors.append(empty(count, spec.seq_len, spec.teacher_dim, dtype=torch.float16))
     if mesh.leads_replica and mesh.data.size > 1 and len(tensors) == 1:
         everyones = wait(mesh.data.start_all_gather(tensors[0]))
         costs = attention_costs(Batch.unpack(everyones)).cpu().numpy().astype(np.float64)
@@ -27,5 +36,5 @@ def distribute(tensors: list[Tensor], mesh: Mesh, micro_batch: int, dtype: torch
         dist.broadcast(tensor, group=mesh.replica_group, group_src=0)
     rows, *states = tensors
     tensors = [Batch.unpack(rows).flipped().pack() if reverse else rows]
-    tensors += [each.to(dtype).view(torch.uint8) for each in states]
-    return list(zip(*(tensor.split(micro_batch) for tensor in tensors), strict=True))
+    tensors += [each.to(spec.dtype).view(torch.uint8) for each in states]
+    return list(zip(*(tensor.split(train.micro_batch) for tensor in tensors), strict=True))

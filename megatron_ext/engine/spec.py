@@ -2,22 +2,24 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import torch
 
-from ..model.config import LlamaConfig
-from ..objectives.combined import Chosen
-from ..objectives.cost import cost_of
-from ..parallel.stages import Cost
+from ..config.model import LlamaConfig, Precision
+from ..objectives.combined import ObjectiveSpecs
+from ..objectives.cost import count_flops
+from ..parallel.stages import FlopCounts
 
-Precision = Literal["bf16", "fp8", "fp32"]
+
+def dtype_of(precision: Precision) -> torch.dtype:
+    """Return the type of the weights and activations. In fp8 only the layers' matmuls round their inputs further."""
+    return torch.float32 if precision == "fp32" else torch.bfloat16
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     model: LlamaConfig
-    objectives: Chosen
+    objectives: ObjectiveSpecs
     seq_len: int
     precision: Precision = "fp32"
     seed: int = 0
@@ -28,8 +30,7 @@ class ModelSpec:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the weights and activations. In fp8 only the layers' matmuls round their inputs further."""
-        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+        return dtype_of(self.precision)
 
     @property
     def online_teacher(self) -> LlamaConfig | None:
@@ -40,5 +41,7 @@ class ModelSpec:
         return self.teacher.dim if self.teacher else 0
 
     @cached_property
-    def cost(self) -> Cost:
-        return cost_of(self.model, self.objectives, self.seq_len, self.online_teacher, self.teacher_layer, self.frozen)
+    def cost(self) -> FlopCounts:
+        return count_flops(
+            self.model, self.objectives, self.seq_len, self.online_teacher, self.teacher_layer, self.frozen
+        )

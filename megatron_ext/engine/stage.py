@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..model.attention import Geometry, Mixer
+from ..config.layout import PipelineLayout
+from ..config.model import PerformanceConfig
+from ..model.attention import AttentionContext, AttentionFn
 from ..model.batch import Batch
-from ..model.config import Speed
 from ..model.documents import documents_in
 from ..model.llama import Llama, tune_layers
 from ..model.teacher import Teacher
+from ..objectives.accumulator import Key, LossAccumulator, Reduce, reduced
 from ..objectives.base import Context, Corpus, States
 from ..objectives.combined import Objectives
-from ..objectives.tally import Key, Reduce, Tally, reduced
 from ..parallel.layers import Embedding
-from ..parallel.stages import Route, Split
+from ..parallel.stages import LayerSplit
 from ..parallel.tensor import SequenceGroup, TensorGroup
 from .spec import ModelSpec
 
@@ -24,12 +25,12 @@ MicroBatches = Sequence[tuple[Tensor, ...]]  # each is rows [B, 3, T] and, if th
 
 
 @dataclass(frozen=True)
-class Round:
+class StepContext:
     """What the last stage must know before the micro-batches of a global batch arrive."""
 
     step: int
     scales: Mapping[Key, float]
-    tally: Tally
+    accumulator: LossAccumulator
 
 
 @dataclass(frozen=True)
@@ -51,23 +52,23 @@ class Stage(nn.Module):
     def __init__(
         self,
         spec: ModelSpec,
-        speed: Speed,
-        route: Route,
-        split: Split,
+        speed: PerformanceConfig,
+        pipeline: PipelineLayout,
+        split: LayerSplit,
         group: TensorGroup,
         sequence: bool = False,
         corpus: Corpus | None = None,
     ) -> None:
         super().__init__()
         config = spec.model
-        self.spec, self.speed, self.route, self.split, self.group = spec, speed, route, split, group
-        self.first, self.last = route.first, route.last
+        self.spec, self.speed, self.pipeline, self.split, self.group = spec, speed, pipeline, split, group
+        self.first, self.last = pipeline.first, pipeline.last
         self.sequence = sequence and group.size > 1
         self.lends_embedding = any("embedding" in kind.reads for kind, _ in spec.objectives.values())
         # Then the first and the last stage each hold the table, and sum their gradients.
         self.shares_embedding = self.first != self.last and (config.tie_embeddings or self.lends_embedding)
         layer_group = SequenceGroup(**vars(group)) if self.sequence else group
-        layers = [number for stage in route.ours for number in split.student[stage]]
+        layers = [number for stage in pipeline.ours for number in split.student[stage]]
         self.model = Llama(config, group, layers, self.first or self.shares_embedding, self.last, layer_group)
         if self.last and not config.tie_embeddings:
             self.lm_head = Embedding(config.vocab_size, config.dim, group)
@@ -80,12 +81,14 @@ class Stage(nn.Module):
         tune_layers(self, speed, fp8=spec.precision == "fp8")
         self.teacher: Teacher | None = None
         if shape := spec.online_teacher:
-            layers = [number for stage in route.ours for number in split.teacher[stage]]
+            layers = [number for stage in pipeline.ours for number in split.teacher[stage]]
             self.teacher = Teacher(shape, group, spec.teacher_layer, layers, self.first, self.last, layer_group)
             tune_layers(self.teacher.model, speed.model_copy(update={"recompute": "none"}))
-        self.round: Round | None = None
-        self.documents: list[tuple[Mixer, Mixer | None]] = []  # of each micro-batch, for the student and the teacher
-        self._upcoming: dict[int, Iterator[tuple[Mixer, Mixer | None]]] = {}
+        self.round: StepContext | None = None
+        self.documents: list[
+            tuple[AttentionFn, AttentionFn | None]
+        ] = []  # of each micro-batch, for the student and the teacher
+        self._upcoming: dict[int, Iterator[tuple[AttentionFn, AttentionFn | None]]] = {}
 
     @property
     def head(self) -> Embedding:
@@ -93,7 +96,7 @@ class Stage(nn.Module):
 
     def units(self) -> list[Unit]:
         """List every module that has weights, in the order in which a micro-batch first needs them."""
-        units, ours, teacher = [], self.route.ours, self.teacher.model if self.teacher else None
+        units, ours, teacher = [], self.pipeline.ours, self.teacher.model if self.teacher else None
         if self.first or self.shares_embedding:
             units.append(Unit("model.embed_tokens", self.model.embed_tokens, ours[0]))
         if teacher and self.first:
@@ -103,7 +106,7 @@ class Stage(nn.Module):
                 if llama is not None:
                     of_teacher = llama is teacher
                     units += [Unit(f"model.layers.{n}", llama.layers[str(n)], stage, of_teacher) for n in numbers]
-                    if stage == self.route.stages - 1 and hasattr(llama, "norm"):
+                    if stage == self.pipeline.stages - 1 and hasattr(llama, "norm"):
                         units.append(Unit("model.norm", llama.norm, stage, of_teacher))
         if self.last:
             units += [Unit(f"objectives.{name}", each, ours[-1]) for name, each in self.objectives.members().items()]
@@ -123,8 +126,13 @@ class Stage(nn.Module):
             tensors.append(torch.empty(*tokens, spec.teacher_dim, dtype=spec.dtype, device=device).view(torch.uint8))
         return tuple(tensors)
 
-    def begin_round(
-        self, micro_batches: MicroBatches, step: int, tally: Tally, scale: int = 1, reduce: Reduce = torch.clone
+    def begin_step(
+        self,
+        micro_batches: MicroBatches,
+        step: int,
+        accumulator: LossAccumulator,
+        scale: int = 1,
+        reduce: Reduce = torch.clone,
     ) -> None:
         """Find the documents, and each term's count over the whole global batch, before any micro-batch runs.
 
@@ -132,16 +140,18 @@ class Stage(nn.Module):
         """
         stacked = torch.stack([rows for rows, *_ in micro_batches])
         self.documents = [self._documents_in(Batch.unpack(rows), stacked.device) for rows in stacked.cpu()]
-        self._upcoming = {stage: iter(self.documents) for stage in self.route.ours}
+        self._upcoming = {stage: iter(self.documents) for stage in self.pipeline.ours}
         if not self.last:
             return
         counts = reduced(self.objectives.counts(Batch.unpack(stacked.flatten(0, 1), step)), reduce)
         weights = self.objectives.weights(counts, step)
         for key, count in counts.items():
-            tally.counts[key] += count
-        self.round = Round(step, {key: count and scale * weights[key] / count for key, count in counts.items()}, tally)
+            accumulator.counts[key] += count
+        self.round = StepContext(
+            step, {key: count and scale * weights[key] / count for key, count in counts.items()}, accumulator
+        )
 
-    def _documents_in(self, batch: Batch, device: torch.device) -> tuple[Mixer, Mixer | None]:
+    def _documents_in(self, batch: Batch, device: torch.device) -> tuple[AttentionFn, AttentionFn | None]:
         backend = self.speed.attention
         backwards = documents_in(batch.flipped(), backend, device) if self.teacher else None
         return documents_in(batch, backend, device), backwards
@@ -156,14 +166,14 @@ class Stage(nn.Module):
         batch, tokens = Batch.unpack(rows, self.round.step if self.round else 0), self.model.layer_group
         documents, backwards = next(self._upcoming[stage])
         embedding = None if stage else self.model.embed_tokens(batch.tokens)
-        hidden = inputs[0] if embedding is None else tokens.our_tokens(embedding)
-        last = stage == self.route.stages - 1
+        hidden = inputs[0] if embedding is None else tokens.scatter_tokens(embedding)
+        last = stage == self.pipeline.stages - 1
         if self.teacher is not None:
             so_far = carried[0].view(hidden.dtype) if carried else None
             advanced = self.teacher.advance(batch, so_far, backwards, self.split.teacher[stage], last)
             carried = [advanced.contiguous().view(torch.uint8)]
-        geometry = Geometry.of(batch.positions, self.spec.model, documents)
-        trunk, hidden = self.model(hidden, geometry, self.split.student[stage])
+        attention_context = AttentionContext.of(batch.positions, self.spec.model, documents)
+        trunk, hidden = self.model(hidden, attention_context, self.split.student[stage])
         if not last:
             return hidden.contiguous(), rows, *carried
 
@@ -171,7 +181,7 @@ class Stage(nn.Module):
         extras = {"teacher": carried[0].view(hidden.dtype)} if carried else {}
         if self.lends_embedding:
             extras["embedding"] = self.model.embed_tokens(batch.tokens) if embedding is None else embedding
-        final = self.model.norm(tokens.all_tokens(hidden, batch.tokens.shape))
-        trunk = tokens.all_tokens(trunk, batch.tokens.shape) if self.spec.objectives else trunk
-        states = States(trunk, final, geometry, extras)
-        return self.objectives(states, batch, self.head, self.round.scales, self.round.tally)
+        final = self.model.norm(tokens.gather_tokens(hidden, batch.tokens.shape))
+        trunk = tokens.gather_tokens(trunk, batch.tokens.shape) if self.spec.objectives else trunk
+        states = States(trunk, final, attention_context, extras)
+        return self.objectives(states, batch, self.head, self.round.scales, self.round.accumulator)

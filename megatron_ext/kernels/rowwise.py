@@ -37,11 +37,11 @@ def logistic(logits: Tensor, out: Tensor, bias: Tensor, weights: Tensor) -> Tens
             odds, other = z.mul_(LOG2_E).exp2_(), spare[: len(z)]
             softplus = torch.log1p(odds, out=other)
             torch.mv(softplus, weights, out=losses[rows])
-            chances = odds.div_(torch.add(odds, 1, out=other))
+            probs = odds.div_(torch.add(odds, 1, out=other))
         else:
             torch.mv(F.softplus(z), weights, out=losses[rows])
-            chances = z.sigmoid_()
-        torch.mul(chances, weights, out=out[rows])
+            probs = z.sigmoid_()
+        torch.mul(probs, weights, out=out[rows])
     return losses
 
 

@@ -49,12 +49,12 @@ class VocabularyPass:
         self.training = torch.is_grad_enabled()
         self.chunk = chunk or (CPU_CHUNK if head.weight.is_cpu else GPU_CHUNK)
         self.rowwise = fused_rowwise if triton else rowwise
-        self.wide = torch.promote_types(head.weight.dtype, torch.float32)
+        self.accum_dtype = torch.promote_types(head.weight.dtype, torch.float32)
         self.weight = self._operand(head.weight.detach())
         self._buffers: tuple[Tensor, Tensor] | None = None
         self._weight_gradient: Tensor | None = None
         self._gradients: list[tuple[Tensor, Tensor]] = []
-        self._total = self.weight.new_zeros((), dtype=self.wide)
+        self._total = self.weight.new_zeros((), dtype=self.accum_dtype)
 
     @torch.no_grad()
     def cross_entropy(
@@ -71,7 +71,7 @@ class VocabularyPass:
         """KL(target || softmax(W states)). Neither the target nor W gets a gradient."""
         assert target.mean is not None
         softmax, _, _ = self._softmax(states, None, scale, self.training)
-        shift = softmax.states.to(self.wide) - target.states.to(self.wide)
+        shift = softmax.states.to(self.accum_dtype) - target.states.to(self.accum_dtype)
         losses = softmax.lse - target.lse - (shift * target.mean).sum(-1)
         self._record(losses, scale, states, None if softmax.mean is None else softmax.mean - target.mean)
         return losses, softmax
@@ -85,23 +85,23 @@ class VocabularyPass:
         `bias` and `weights` are [V]. `windows` [N, width] is only read a chunk at a time, so it can be a strided view.
         """
         span = self.head.span
-        our_bias, our_weights = (values[span.start : span.stop].to(self.wide) for values in (bias, weights))
-        losses = states.new_empty(len(states), dtype=self.wide)
-        gradient = torch.empty_like(states, dtype=self.wide) if self.training else None
-        bias_gradient = torch.zeros_like(bias, dtype=self.wide)
-        for rows, logits, slopes in self._logits(states):
+        our_bias, our_weights = (values[span.start : span.stop].to(self.accum_dtype) for values in (bias, weights))
+        losses = states.new_empty(len(states), dtype=self.accum_dtype)
+        gradient = torch.empty_like(states, dtype=self.accum_dtype) if self.training else None
+        bias_gradient = torch.zeros_like(bias, dtype=self.accum_dtype)
+        for rows, logits, grad_logits in self._logits(states):
             assert self._buffers is not None
-            flat_logits, flat_slopes = self._buffers
+            flat_logits, flat_grad_logits = self._buffers
             # softplus(z) - z = softplus(-z). Assigning, unlike adding, counts a repeated token once.
             bag = self._bag_indexes(windows[rows], sizes[rows])
             flat_logits[bag] = flat_logits[bag].neg_().sub_(bias[windows[rows]], alpha=2)
-            losses[rows] = self.rowwise.logistic(logits, slopes, our_bias, our_weights)
+            losses[rows] = self.rowwise.logistic(logits, grad_logits, our_bias, our_weights)
             if gradient is not None:
-                flat_slopes[bag] = flat_slopes[bag].neg_()
-                slopes = self._operand(slopes)
-                bias_gradient[span.start : span.stop] += self._product(self._operand(scale[None, rows]), slopes)[0]
-                gradient[rows] = self._product(slopes, self.weight)
-                self._add_to_head(slopes, states[rows] * scale[rows, None])
+                flat_grad_logits[bag] = flat_grad_logits[bag].neg_()
+                grad_logits = self._operand(grad_logits)
+                bias_gradient[span.start : span.stop] += self._matmul(self._operand(scale[None, rows]), grad_logits)[0]
+                gradient[rows] = self._matmul(grad_logits, self.weight)
+                self._add_to_head(grad_logits, states[rows] * scale[rows, None])
         self._record(
             self.group.reduce_(losses), scale, states, None if gradient is None else self.group.reduce_(gradient)
         )
@@ -122,9 +122,9 @@ class VocabularyPass:
     ) -> tuple[Softmax, Tensor, Tensor | None]:
         """Also the labels' logits and the cross-entropy's gradient in the states. Only labels give W a gradient."""
         span, count = self.head.span, len(states)
-        lse, label_logits, label_probabilities = states.new_zeros((3, count), dtype=self.wide)
+        lse, label_logits, label_probabilities = states.new_zeros((3, count), dtype=self.accum_dtype)
         top = states.new_empty(count, dtype=torch.long) if self.find_top else None
-        others = torch.empty_like(states, dtype=self.wide) if with_mean else None
+        others = torch.empty_like(states, dtype=self.accum_dtype) if with_mean else None
         if labels is not None:
             ours = (labels >= span.start) & (labels < span.stop)
             columns = ((labels - span.start) * ours)[:, None]
@@ -150,7 +150,7 @@ class VocabularyPass:
                 label_probabilities[rows] = (label_logits[rows] - our_peaks).exp_() * factors
                 exponentials.scatter_(1, columns[rows], exponentials.gather(1, columns[rows]) * ~ours[rows, None])
             exponentials = self._operand(exponentials)
-            torch.mul(self._product(exponentials, self.weight), factors[:, None], out=others[rows])
+            torch.mul(self._matmul(exponentials, self.weight), factors[:, None], out=others[rows])
             if labels is not None:
                 self._add_to_head(exponentials, states[rows] * (scale[rows] * factors)[:, None])
 
@@ -158,12 +158,12 @@ class VocabularyPass:
             self.group.reduce_(label_logits.mul_(ours))
         mean, gradient = others, None
         if others is not None and labels is not None:
-            label_rows = self.weight[columns[:, 0]].to(self.wide) * ours[:, None]
-            slopes = (label_probabilities - 1) * ours
-            gradient = self.group.reduce_(others.addcmul_(slopes[:, None], label_rows))
+            label_rows = self.weight[columns[:, 0]].to(self.accum_dtype) * ours[:, None]
+            grad_logits = (label_probabilities - 1) * ours
+            gradient = self.group.reduce_(others.addcmul_(grad_logits[:, None], label_rows))
             mean = self.group.reduce_(label_rows).add_(gradient)
             if self._weight_gradient is not None:
-                self._weight_gradient.index_add_(0, columns[:, 0], states * (slopes * scale)[:, None])
+                self._weight_gradient.index_add_(0, columns[:, 0], states * (grad_logits * scale)[:, None])
         elif others is not None:
             self.group.reduce_(others)
         if top is not None:
@@ -178,14 +178,14 @@ class VocabularyPass:
         width, stride = len(self.weight), self._stride
         if self._buffers is None:
             self.chunk = min(self.chunk, len(states))
-            wide = states.new_empty(self.chunk * stride + 1, dtype=self.wide)  # see _bag_indexes for the 1
-            same = self.head.weight.dtype == self.wide
-            self._buffers = wide, wide if same else torch.empty_like(wide, dtype=self.head.weight.dtype)
+            logits = states.new_empty(self.chunk * stride + 1, dtype=self.accum_dtype)  # see _bag_indexes for the 1
+            same = self.head.weight.dtype == self.accum_dtype
+            self._buffers = logits, logits if same else torch.empty_like(logits, dtype=self.head.weight.dtype)
         for start in range(0, len(states), self.chunk):
             rows = slice(start, start + self.chunk)
             logits, out = (each[: len(states[rows]) * stride].view(-1, stride)[:, :width] for each in self._buffers)
-            self._product(self._operand(states[rows]), self.weight.T, logits)
-            yield rows, logits, logits if out.dtype == self.wide else out
+            self._matmul(self._operand(states[rows]), self.weight.T, logits)
+            yield rows, logits, logits if out.dtype == self.accum_dtype else out
 
     @property
     def _stride(self) -> int:
@@ -202,23 +202,29 @@ class VocabularyPass:
     def _operand(self, values: Tensor) -> Tensor:
         """Round to the model's precision. The CPU has no bf16 product with an fp32 result, so there we widen again."""
         rounded = values.to(self.head.weight.dtype)
-        return rounded.to(self.wide) if values.is_cpu else rounded
+        return rounded.to(self.accum_dtype) if values.is_cpu else rounded
 
-    def _product(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-        if left.dtype == self.wide:
+    def _matmul(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        if left.dtype == self.accum_dtype:
             return torch.mm(left, right, out=out)
-        return torch.mm(left, right, out_dtype=self.wide, out=out)
+        return torch.mm(left, right, out_dtype=self.accum_dtype, out=out)
 
-    def _add_to_head(self, slopes: Tensor, scaled_states: Tensor) -> None:
+    def _add_to_head(self, grad_logits: Tensor, scaled_states: Tensor) -> None:
         if not (self.training and self.head.weight.requires_grad):
             return
         scaled_states = self._operand(scaled_states)
         if self._weight_gradient is None:
-            self._weight_gradient = self._product(slopes.T, scaled_states)
-        elif slopes.dtype == self.wide:
-            self._weight_gradient.addmm_(slopes.T, scaled_states)
+            self._weight_gradient = self._matmul(grad_logits.T, scaled_states)
+        elif grad_logits.dtype == self.accum_dtype:
+            self._weight_gradient.addmm_(grad_logits.T, scaled_states)
         else:
-            torch.addmm(self._weight_gradient, slopes.T, scaled_states, out_dtype=self.wide, out=self._weight_gradient)
+            torch.addmm(
+                self._weight_gradient,
+                grad_logits.T,
+                scaled_states,
+                out_dtype=self.accum_dtype,
+                out=self._weight_gradient,
+            )
 
     def _record(self, losses: Tensor, scale: Tensor, states: Tensor, gradient: Tensor | None) -> None:
         self._total += losses @ scale

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..config.model import TransformerConfig
 from ..parallel.layers import ColumnLinear, RowLinear, project
 from ..parallel.tensor import TensorGroup
-from .config import Shape
 from .documents import documents_from
 
 # Queries [N, heads, head size], keys and values [N, key-value heads, head size], and the layer that asks -> as queries.
-Mixer = Callable[[Tensor, Tensor, Tensor, nn.Module], Tensor]
+AttentionFn = Callable[[Tensor, Tensor, Tensor, nn.Module], Tensor]
 
 
 @dataclass(frozen=True)
-class Geometry:
+class AttentionContext:
     """What every layer needs to know of a micro-batch's N = B T positions.
 
     It is computed afresh in fp32 and held by no module, so no cast to bf16 can merge neighbouring positions.
@@ -25,13 +25,17 @@ class Geometry:
 
     cos: Tensor  # [N, 1, head size / 2]
     sin: Tensor
-    mixer: Mixer  # knows which keys a query may read
+    attention_fn: AttentionFn  # knows which keys a query may read
 
     @classmethod
-    def of(cls, positions: Tensor, config: Shape, mixer: Mixer | None = None) -> "Geometry":
+    def of(
+        cls, positions: Tensor, config: TransformerConfig, attention_fn: AttentionFn | None = None
+    ) -> "AttentionContext":
         """From positions [B, T] that restart with each document. Without a mixer, this waits for the device."""
         angles = positions.reshape(-1, 1, 1).float() * _frequencies(config, positions.device)
-        return cls(angles.cos(), angles.sin(), mixer or documents_from(positions.cpu() == 0, "sdpa", positions.device))
+        return cls(
+            angles.cos(), angles.sin(), attention_fn or documents_from(positions.cpu() == 0, "sdpa", positions.device)
+        )
 
     def rotate(self, heads: Tensor) -> Tensor:
         """[N, heads, head size]. It pairs the two halves of a head, as Hugging Face's Llama does."""
@@ -40,7 +44,7 @@ class Geometry:
         return torch.cat(rotated, dim=-1).to(heads.dtype)
 
 
-def _frequencies(config: Shape, device: torch.device) -> Tensor:
+def _frequencies(config: TransformerConfig, device: torch.device) -> Tensor:
     exponents = torch.arange(0, config.head_size, 2, device=device, dtype=torch.float32) / config.head_size
     frequencies: Tensor = 1 / config.rope_theta**exponents
     if (scaling := config.rope_scaling) is None:
@@ -53,7 +57,7 @@ def _frequencies(config: Shape, device: torch.device) -> Tensor:
 class Attention(nn.Module):
     """Each tensor rank holds whole heads."""
 
-    def __init__(self, config: Shape, group: TensorGroup) -> None:
+    def __init__(self, config: TransformerConfig, group: TensorGroup) -> None:
         super().__init__()
         self.head_size = config.head_size
         self.q_proj = ColumnLinear(config.dim, config.heads * self.head_size, group)
@@ -61,15 +65,15 @@ class Attention(nn.Module):
         self.v_proj = ColumnLinear(config.dim, config.kv_heads * self.head_size, group)
         self.o_proj = RowLinear(config.heads * self.head_size, config.dim, group)
 
-    def forward(self, hidden: Tensor, geometry: Geometry) -> Tensor:
+    def forward(self, hidden: Tensor, attention_context: AttentionContext) -> Tensor:
         """Map [..., D] to the same shape."""
-        return self.output(geometry.mixer(*self.inputs(hidden, geometry), self), hidden)
+        return self.output(attention_context.attention_fn(*self.inputs(hidden, attention_context), self), hidden)
 
-    def inputs(self, hidden: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor, Tensor]:
+    def inputs(self, hidden: Tensor, attention_context: AttentionContext) -> tuple[Tensor, Tensor, Tensor]:
         """Return the rotated queries and keys, and the values, each [N, its heads, head size]."""
         projected = project(hidden, self.q_proj, self.k_proj, self.v_proj)
-        queries, keys, values = [each.view(len(geometry.cos), -1, self.head_size) for each in projected]
-        return geometry.rotate(queries), geometry.rotate(keys), values
+        queries, keys, values = [each.view(len(attention_context.cos), -1, self.head_size) for each in projected]
+        return attention_context.rotate(queries), attention_context.rotate(keys), values
 
     def output(self, attended: Tensor, hidden: Tensor) -> Tensor:
         """Project [N, heads, head size] back to the shape of `hidden`."""

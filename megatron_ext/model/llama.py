@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..config.model import LlamaConfig, PerformanceConfig, TransformerConfig
 from ..kernels.fp8 import Float8Matmul
 from ..parallel.layers import ColumnLinear, Embedding, RowLinear, Sharded, project
 from ..parallel.tensor import TensorGroup
-from .attention import Attention, Geometry
-from .config import LlamaConfig, Shape, Speed
+from .attention import Attention, AttentionContext
 from .norm import RmsNorm
 
 # Left to itself, the compiler waits for a collective as soon as it has started it.
@@ -24,12 +24,12 @@ OVERLAP: dict[str, Any] = {
 FAST_CASTS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
-def rms_norm(config: Shape, width: int | None = None) -> RmsNorm:
+def rms_norm(config: TransformerConfig, width: int | None = None) -> RmsNorm:
     return RmsNorm(width or config.dim, config.norm_eps)
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Shape, group: TensorGroup) -> None:
+    def __init__(self, config: TransformerConfig, group: TensorGroup) -> None:
         super().__init__()
         self.group, self.recompute = group, False
         self.gate_proj = ColumnLinear(config.dim, config.ffn_dim, group)
@@ -39,15 +39,17 @@ class FeedForward(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         inputs = project(hidden, self.gate_proj, self.up_proj)
         if self.recompute:  # recomputation stops once it has the last matmul's inputs, so no matmul runs twice
-            return self.group.leave(checkpoint(self._down, *inputs, use_reentrant=False, preserve_rng_state=False))
-        return self.group.leave(self._down(*inputs))
+            return self.group.reduce_from_tp_region(
+                checkpoint(self._down, *inputs, use_reentrant=False, preserve_rng_state=False)
+            )
+        return self.group.reduce_from_tp_region(self._down(*inputs))
 
     def _down(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.down_proj.matmul(F.silu(gate) * up, self.down_proj.weight)
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Shape, group: TensorGroup) -> None:
+    def __init__(self, config: TransformerConfig, group: TensorGroup) -> None:
         super().__init__()
         self.config, self.recompute = config, False
         self.input_layernorm = rms_norm(config)
@@ -55,25 +57,27 @@ class Layer(nn.Module):
         self.post_attention_layernorm = rms_norm(config)
         self.mlp = FeedForward(config, group)
 
-    def forward(self, hidden: Tensor, geometry: Geometry) -> Tensor:
+    def forward(self, hidden: Tensor, attention_context: AttentionContext) -> Tensor:
         """Map [..., D] to the same shape."""
         if self.recompute:
-            return checkpoint(self._compute, hidden, geometry, use_reentrant=False, preserve_rng_state=False)
-        return self._compute(hidden, geometry)
+            return checkpoint(self._compute, hidden, attention_context, use_reentrant=False, preserve_rng_state=False)
+        return self._compute(hidden, attention_context)
 
-    def _compute(self, hidden: Tensor, geometry: Geometry) -> Tensor:
+    def _compute(self, hidden: Tensor, attention_context: AttentionContext) -> Tensor:
         # The documents differ in every micro-batch, so their kernel runs between the layer's two compiled graphs.
-        return self.after_attention(hidden, geometry.mixer(*self.before_attention(hidden, geometry), self.self_attn))
+        return self.after_attention(
+            hidden, attention_context.attention_fn(*self.before_attention(hidden, attention_context), self.self_attn)
+        )
 
-    def before_attention(self, hidden: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor, Tensor]:
-        return self.self_attn.inputs(self.input_layernorm(hidden), geometry)
+    def before_attention(self, hidden: Tensor, attention_context: AttentionContext) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn.inputs(self.input_layernorm(hidden), attention_context)
 
     def after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + self.self_attn.output(attended, hidden)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
-def tune_layers(root: nn.Module, speed: Speed, fp8: bool = False) -> None:
+def tune_layers(root: nn.Module, speed: PerformanceConfig, fp8: bool = False) -> None:
     """Switch on recomputation, fp8 and compilation for every layer under `root`."""
     matmul = Float8Matmul() if fp8 else F.linear
     for layer in (module for module in root.modules() if isinstance(module, Layer)):
@@ -107,9 +111,11 @@ class Llama(nn.Module):
         if norm:
             self.norm = rms_norm(config)
 
-    def forward(self, hidden: Tensor, geometry: Geometry, layers: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden: Tensor, attention_context: AttentionContext, layers: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """[..., D] -> the residual stream before and after the last of `layers`, by default all that it holds."""
         before = hidden
         for number in self.layers if layers is None else map(str, layers):
-            before, hidden = hidden, self.layers[number](hidden, geometry)
+            before, hidden = hidden, self.layers[number](hidden, attention_context)
         return before, hidden

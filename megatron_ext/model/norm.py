@@ -23,10 +23,10 @@ class _KeepingOnlyItsInput(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-        factor = wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+        upcast = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        factor = upcast.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
         context.save_for_backward(hidden, weight, factor)
-        return (wide * factor).mul_(weight).to(hidden.dtype)
+        return (upcast * factor).mul_(weight).to(hidden.dtype)
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..config.model import LlamaConfig
 from ..parallel.tensor import TensorGroup
-from .attention import Geometry, Mixer
+from .attention import AttentionContext, AttentionFn
 from .batch import Batch
-from .config import LlamaConfig
 from .llama import Llama
 
 
@@ -37,7 +37,7 @@ class Teacher:
         self,
         batch: Batch,
         hidden: Tensor | None = None,
-        documents: Mixer | None = None,
+        documents: AttentionFn | None = None,
         layers: Sequence[int] | None = None,
         last: bool = True,
     ) -> Tensor:
@@ -48,11 +48,11 @@ class Teacher:
         """
         flipped, tokens = batch.flipped(), self.model.layer_group
         if hidden is None:
-            hidden = tokens.our_tokens(self.model.embed_tokens(flipped.tokens))
-        output: Tensor = self.model(hidden, Geometry.of(flipped.positions, self.config, documents), layers)[1]
+            hidden = tokens.scatter_tokens(self.model.embed_tokens(flipped.tokens))
+        output: Tensor = self.model(hidden, AttentionContext.of(flipped.positions, self.config, documents), layers)[1]
         if not last:
             return output
-        output = tokens.all_tokens(output, batch.tokens.shape)
+        output = tokens.gather_tokens(output, batch.tokens.shape)
         if self.layer is None:
             return self.model.norm(output).flip(1)
         return F.rms_norm(output, [self.config.dim], eps=self.config.norm_eps).flip(1)

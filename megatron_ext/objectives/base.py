@@ -10,10 +10,10 @@ import torch
 from pydantic import field_validator
 from torch import Tensor, nn
 
+from ..config.model import LlamaConfig, PerformanceConfig
 from ..config.section import Amount, Count, Section
-from ..model.attention import Geometry
+from ..model.attention import AttentionContext
 from ..model.batch import Batch
-from ..model.config import LlamaConfig, Speed
 from ..parallel.tensor import TensorGroup
 
 
@@ -65,7 +65,7 @@ class Context:
     seed: int = 0
     teacher_dim: int = 0
     corpus: Corpus | None = None
-    speed: Speed = field(default_factory=lambda: Speed(attention="sdpa", losses="torch"))
+    speed: PerformanceConfig = field(default_factory=lambda: PerformanceConfig(attention="sdpa", losses="torch"))
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class States:
 
     trunk: Tensor  # [B, T, D], the residual stream before the last layer
     final: Tensor  # [B, T, D], after the final norm: what the output head reads
-    geometry: Geometry  # for transformer layers of the objective's own
+    geometry: AttentionContext  # for transformer layers of the objective's own
     extras: dict[str, Tensor]
 
     @property

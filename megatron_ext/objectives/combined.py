@@ -12,20 +12,20 @@ from ..kernels.vocabulary import Softmax, VocabularyPass
 from ..model.batch import Batch, ahead
 from ..model.initialize import seed_for
 from ..parallel.layers import Sharded
+from .accumulator import Key, LossAccumulator
 from .base import BagOfWords, Context, CrossEntropy, Divergence, Loss, Objective, ObjectiveConfig, States, Term
 from .ntp import NextToken
-from .tally import Key, Tally
 
-Chosen = Mapping[str, tuple[type[Objective], ObjectiveConfig]]
+ObjectiveSpecs = Mapping[str, tuple[type[Objective], ObjectiveConfig]]
 
 
-def with_ntp(chosen: Chosen) -> Chosen:
+def with_ntp(chosen: ObjectiveSpecs) -> ObjectiveSpecs:
     """NTP comes first, since the others compare themselves with its distributions."""
     return {NextToken.name: (NextToken, NextToken.Config()), **dict(sorted(chosen.items()))}
 
 
 class Objectives(nn.Module):
-    def __init__(self, chosen: Chosen, context: Context) -> None:
+    def __init__(self, chosen: ObjectiveSpecs, context: Context) -> None:
         super().__init__()
         self._speed = context.speed
         for name, (kind, config) in with_ntp(chosen).items():
@@ -60,9 +60,13 @@ class Objectives(nn.Module):
             for name, term in keys
         }
 
-    def forward(self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], tally: Tally) -> Tensor:
+    def forward(
+        self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], accumulator: LossAccumulator
+    ) -> Tensor:
         """The sum over terms of scale x the term's sum in this micro-batch. The sums are also added to `tally`."""
-        vocabulary = VocabularyPass(head, self._speed.chunk_tokens, tally.diagnose, self._speed.losses == "triton")
+        vocabulary = VocabularyPass(
+            head, self._speed.chunk_tokens, accumulator.diagnose, self._speed.losses == "triton"
+        )
         resolver = _Resolver(vocabulary, batch)
         total = states.final.new_zeros((), dtype=torch.float32)
         for name, objective in self.members().items():
@@ -75,13 +79,13 @@ class Objectives(nn.Module):
                     total = total + scales[key] * term_sum
                 else:
                     if isinstance(loss, CrossEntropy):
-                        tally.add_unlabelled(key, (counted & ~batch.labelled(loss.distance)).sum())
+                        accumulator.add_unlabelled(key, (counted & ~batch.labelled(loss.distance)).sum())
                     by_position, agrees = resolver.resolve(loss, counted * scales[key])
                     term_sum = torch.where(counted, by_position, 0).sum()
                     if agrees is not None:
-                        tally.add_agreement(key, (agrees * counts[term]).sum())
-                tally.add(key, term_sum.detach())
-        tally.add_states(states.final, batch.labelled())
+                        accumulator.add_agreement(key, (agrees * counts[term]).sum())
+                accumulator.add(key, term_sum.detach())
+        accumulator.add_states(states.final, batch.labelled())
         return total + vocabulary.total()
 
 
@@ -95,7 +99,7 @@ class _Resolver:
     def resolve(self, request: CrossEntropy | Divergence | BagOfWords, scale: Tensor) -> tuple[Tensor, Tensor | None]:
         """The loss at each position [B, T] and, when diagnosing, whether the top token is the model's own there."""
         shape, tokens = scale.shape, self.batch.tokens
-        states, scale = request.states.flatten(0, 1), scale.flatten().to(self.vocabulary.wide)
+        states, scale = request.states.flatten(0, 1), scale.flatten().to(self.vocabulary.accum_dtype)
         if isinstance(request, BagOfWords):
             following = F.pad(tokens.flatten(), (0, request.distance + request.max_size))[request.distance :]
             windows = following.unfold(0, request.max_size, 1)

@@ -4,26 +4,26 @@ A multiply-add is 2 FLOPs, and only matrix products count. A backward pass costs
 causal over a whole row. What is recomputed does not count.
 """
 
-from ..model.config import LlamaConfig, Shape
-from ..parallel.stages import Cost
-from .combined import Chosen, with_ntp
+from ..config.model import LlamaConfig, TransformerConfig
+from ..parallel.stages import FlopCounts
+from .combined import ObjectiveSpecs, with_ntp
 
 
-def cost_of(
+def count_flops(
     model: LlamaConfig,
-    chosen: Chosen,
+    chosen: ObjectiveSpecs,
     seq_len: int,
-    teacher: Shape | None = None,
+    teacher: TransformerConfig | None = None,
     teacher_layer: int | None = None,
     frozen: bool = False,
-) -> Cost:
+) -> FlopCounts:
     losses = 6 * sum(config.products(model) for _, config in with_ntp(chosen).values())
     layer = _forward(model, seq_len) * (1 if frozen else 3)
     if teacher is None:
-        return Cost(model.layers, layer, losses)
-    return Cost(model.layers, layer, losses, teacher_layer or teacher.layers, _forward(teacher, seq_len))
+        return FlopCounts(model.layers, layer, losses)
+    return FlopCounts(model.layers, layer, losses, teacher_layer or teacher.layers, _forward(teacher, seq_len))
 
 
-def _forward(shape: Shape, seq_len: int) -> float:
+def _forward(shape: TransformerConfig, seq_len: int) -> float:
     """A token scores, and then mixes, half a row on average."""
     return 2 * (shape.layer_products + shape.heads * shape.head_size * seq_len)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..model.attention import Geometry
+from ..config.model import LlamaConfig
+from ..model.attention import AttentionContext
 from ..model.batch import Batch, ahead
-from ..model.config import LlamaConfig
 from ..model.llama import Layer, rms_norm
 from ..parallel.layers import Linear
 from .base import Context, CrossEntropy, Following, Loss, States, Term
@@ -24,10 +24,10 @@ class Link(nn.Module):
         self.layer = Layer(model, context.group)
         self.norm = rms_norm(model)
 
-    def forward(self, state: Tensor, embedding: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    def forward(self, state: Tensor, embedding: Tensor, attention_context: AttentionContext) -> tuple[Tensor, Tensor]:
         """All [B, T, D]: the next link's state, and what the output head reads."""
         merged = self.merge(torch.cat([self.state_norm(state), self.embedding_norm(embedding)], dim=-1))
-        state = self.layer(merged, geometry)
+        state = self.layer(merged, attention_context)
         return state, self.norm(state)
 
 

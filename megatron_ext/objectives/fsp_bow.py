@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ..config.model import LlamaConfig
 from ..config.section import Size
 from ..model.batch import Batch
-from ..model.config import LlamaConfig
 from .base import BagOfWords, Context, Corpus, Loss, Objective, ObjectiveConfig, States, Term
 from .head import Head
 

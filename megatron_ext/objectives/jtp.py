@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..model.attention import Attention, Geometry
+from ..config.model import LlamaConfig
+from ..model.attention import Attention, AttentionContext
 from ..model.batch import Batch, ahead
-from ..model.config import LlamaConfig
 from ..model.documents import Batched
 from ..model.llama import rms_norm
 from .base import Context, CrossEntropy, Following, Loss, States, Term
@@ -45,4 +45,6 @@ class Jtp(MultiToken):
         """All [B, T, D] -> [B, T, slots, D]."""
         slots = self.slot_norm(torch.stack(embeddings, dim=2) + self.gamma * final[:, :, None])
         positions = torch.arange(len(embeddings), device=slots.device).expand(final.shape[:2].numel(), -1)
-        return self.attention(slots, Geometry.of(positions, self.shape, Batched([(len(embeddings), len(positions))])))
+        return self.attention(
+            slots, AttentionContext.of(positions, self.shape, Batched([(len(embeddings), len(positions))]))
+        )

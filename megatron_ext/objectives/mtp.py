@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from ..config.model import LlamaConfig
 from ..config.section import Size
 from ..model.batch import Batch
-from ..model.config import LlamaConfig
 from .base import Context, CrossEntropy, Drafter, Following, Loss, ObjectiveConfig, States, Term
 from .head import Head
 

@@ -5,9 +5,9 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
+from ..config.model import LlamaConfig
 from ..config.section import Size
 from ..model.batch import Batch
-from ..model.config import LlamaConfig
 from ..model.initialize import seed_for
 from .base import Context, CrossEntropy, Loss, Objective, ObjectiveConfig, States, Term
 from .head import Head

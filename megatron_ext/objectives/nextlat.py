@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..config.model import LlamaConfig
 from ..config.section import Amount, Size
 from ..model.batch import Batch, ahead
-from ..model.config import LlamaConfig
 from ..model.llama import rms_norm
 from ..parallel.layers import ColumnLinear, Linear, RowLinear
 from .base import Context, Divergence, Drafter, Following, Loss, ObjectiveConfig, States, Term

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ..config.model import LlamaConfig
 from ..model.batch import Batch
-from ..model.config import LlamaConfig
 from .base import CrossEntropy, Loss, Objective, ObjectiveConfig, States, Term
 
 

@@ -2,12 +2,17 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from typing import Any
 
+from data_pipeline.errors import InputError, about
+
+from ..config.section import parse_section, suggest
 from ..model.initialize import seed_for
 from .base import Objective
+from .combined import ObjectiveSpecs
 from .ds_mtp import DeepSeekMtp
 from .fsp_bow import FspBagOfWords
 from .fsp_revlm import FspRevLM
@@ -21,10 +26,6 @@ ENTRY_POINTS = "foresight.objectives"
 BUILT_IN = (NextLat, FspRevLM, FspBagOfWords, Mtp, DeepSeekMtp, Jtp, MtpSkip)
 
 
-class RegistryError(Exception):
-    pass
-
-
 class Registry:
     def __init__(self, files: Sequence[Path] = ()) -> None:
         # Entry points load on demand, so that a broken package harms only the recipes that name its objective.
@@ -33,7 +34,7 @@ class Registry:
         self._offers: dict[str, list[type[Objective] | EntryPoint]] = {}
         for offer in offered:
             if offer.name == NextToken.name or not offer.name.isidentifier():
-                raise RegistryError(f"{offer.name!r} cannot name an objective; use another Python identifier")
+                raise InputError(f"{offer.name!r} cannot name an objective; use another Python identifier")
             self._offers.setdefault(offer.name, []).append(offer)
 
     @property
@@ -44,17 +45,37 @@ class Registry:
         found = {offer.load() if isinstance(offer, EntryPoint) else offer for offer in self._offers[name]}
         if len(found) > 1:
             modules = " and ".join(sorted(str(sys.modules[each.__module__].__file__) for each in found))
-            raise RegistryError(f"{modules} each define an objective named {name}; rename one")
+            raise InputError(f"{modules} each define an objective named {name}; rename one")
         objective = found.pop()
         if not (isinstance(objective, type) and issubclass(objective, Objective)):
-            raise RegistryError(f"the entry point {name} is not a subclass of Objective")
+            raise InputError(f"the entry point {name} is not a subclass of Objective")
         if missing := sorted(objective.__abstractmethods__):
-            raise RegistryError(f"the objective {name} must define {' and '.join(missing)}")
+            raise InputError(f"the objective {name} must define {' and '.join(missing)}")
         if not isinstance(objective.reads, tuple | list | set) or not set(objective.reads) <= {"embedding", "teacher"}:
-            raise RegistryError(
+            raise InputError(
                 f'the objective {name} has reads = {objective.reads!r}; use a tuple of "embedding" and "teacher"'
             )
         return objective
+
+
+def chosen_objectives(settings: Mapping[str, Any], plugins: Sequence[str] = ()) -> ObjectiveSpecs:
+    """Find the objectives of a recipe's `objectives` section, and check their keys."""
+    with about("plugins"):
+        registry = Registry([Path(file) for file in plugins])
+        kinds = {name: registry[name] for name in settings if name in registry.names}
+    if NextToken.name in settings:
+        raise InputError(
+            f"objectives.{NextToken.name}: next-token prediction is always on, at weight 1; remove the key"
+        )
+    for name in settings.keys() - kinds.keys():
+        raise InputError(f"objectives.{name}: unknown objective; {suggest(name, registry.names)}")
+    return {
+        name: (kind, parse_section(kind.Config, settings[name], "objectives", name)) for name, kind in kinds.items()
+    }
+
+
+def reads_teacher(objectives: ObjectiveSpecs) -> bool:
+    return any("teacher" in kind.reads for kind, _ in objectives.values())
 
 
 def _defined_in(file: Path) -> list[type[Objective]]:
@@ -62,7 +83,7 @@ def _defined_in(file: Path) -> list[type[Objective]]:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
         if not file.is_file() or spec is None or spec.loader is None:
-            raise RegistryError(f"{file} is not a Python file; name a file that defines an objective")
+            raise InputError(f"{file} is not a Python file; name a file that defines an objective")
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
@@ -74,5 +95,5 @@ def _defined_in(file: Path) -> list[type[Objective]]:
     ]
     objectives = [each for each in defined if issubclass(each, Objective) and "name" in vars(each)]
     if not objectives:
-        raise RegistryError(f"{file} defines no subclass of Objective with a `name`")
+        raise InputError(f"{file} defines no subclass of Objective with a `name`")
     return objectives

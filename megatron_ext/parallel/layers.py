@@ -37,8 +37,8 @@ def project(hidden: Tensor, *layers: ColumnLinear) -> tuple[Tensor, ...]:
     """Apply several layers to one input [..., D], so that they share one exchange in each pass."""
     group, trained = layers[0].group, torch.is_grad_enabled() and layers[0].weight.requires_grad
     if group.size > 1 and trained and layers[0].matmul is F.linear:
-        return group.enter_and_project(hidden, *[layer.weight for layer in layers])
-    whole = group.enter(hidden)
+        return group.column_matmuls(hidden, *[layer.weight for layer in layers])
+    whole = group.copy_to_tp_region(hidden)
     return tuple([layer.matmul(whole, layer.weight) for layer in layers])
 
 
@@ -49,14 +49,14 @@ class RowLinear(Sharded):
         super().__init__(outputs, inputs, 1, group, std)
 
     def forward(self, share: Tensor) -> Tensor:
-        return self.group.leave(self.matmul(share, self.weight))
+        return self.group.reduce_from_tp_region(self.matmul(share, self.weight))
 
 
 class Linear(RowLinear):
     """Whole input -> whole output."""
 
     def forward(self, whole: Tensor) -> Tensor:
-        return super().forward(self.group.enter(whole)[..., self.span.start : self.span.stop])
+        return super().forward(self.group.copy_to_tp_region(whole)[..., self.span.start : self.span.stop])
 
 
 class Embedding(Sharded):
@@ -70,7 +70,9 @@ class Embedding(Sharded):
         if self.group.size == 1:
             return F.embedding(tokens, self.weight)
         ours = (tokens >= self.span.start) & (tokens < self.span.stop)
-        return self.group.leave(F.embedding((tokens - self.span.start) * ours, self.weight) * ours[..., None])
+        return self.group.reduce_from_tp_region(
+            F.embedding((tokens - self.span.start) * ours, self.weight) * ours[..., None]
+        )
 
 
 @dataclass(frozen=True)

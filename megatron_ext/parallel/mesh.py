@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ..config.layout import PipelineLayout
 from .collectives import Group
-from .stages import Route
 from .tensor import TensorGroup
+
+if TYPE_CHECKING:
+    from ..config.recipe import Parallel
 
 Value = TypeVar("Value")
 
@@ -17,7 +20,7 @@ Value = TypeVar("Value")
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device
-    route: Route
+    pipeline: PipelineLayout
     tensor: TensorGroup
     data: Group  # the same shard in every replica
     ends: Group  # this shard's first and last stage, where they differ and we are one of them
@@ -25,13 +28,14 @@ class Mesh:
     replica_group: dist.ProcessGroup | None  # all ranks of this replica
 
     @classmethod
-    def create(cls, dp: int, pp: int, tp: int, device: torch.device, folded: bool = False) -> "Mesh":
+    def create(cls, layout: "Parallel", device: torch.device) -> "Mesh":
         """Every rank must call this."""
+        dp, pp, tp, v_shaped = layout.replicas, layout.pp, layout.tp, layout.pipeline.v_shaped
         grid = torch.arange(dp * pp * tp).view(dp, pp, tp)
-        ends = _our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 and not folded else None
+        ends = _our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 and not v_shaped else None
         return cls(
             device,
-            Route(dist.get_rank() // tp % pp, pp, folded),
+            PipelineLayout(dist.get_rank() // tp % pp, pp, v_shaped),
             TensorGroup.of(_our_group(grid.view(-1, tp))),
             data=Group.of(_our_group(grid.view(dp, -1).T)),
             ends=Group.of(ends) if ends else Group(),
@@ -41,11 +45,11 @@ class Mesh:
 
     @property
     def first(self) -> bool:
-        return self.route.first
+        return self.pipeline.first
 
     @property
     def last(self) -> bool:
-        return self.route.last
+        return self.pipeline.last
 
     @property
     def leads_replica(self) -> bool:
@@ -54,16 +58,21 @@ class Mesh:
     def from_last_stage(self, value: Value | None) -> Value:
         """Give every rank of the replica the last stage's value."""
         box: list[Any] = [value]
-        if self.route.ranks > 1:
-            holder = self.route.rank_of(self.route.stages - 1) * self.tensor.size
+        if self.pipeline.ranks > 1:
+            holder = self.pipeline.rank_of(self.pipeline.stages - 1) * self.tensor.size
             dist.broadcast_object_list(box, group=self.replica_group, group_src=holder)
         return box[0]
 
 
-def on_rank_zero(work: Callable[[], Value]) -> Value:
-    """Do something once, and give every rank the result."""
-    box: list[Any] = [work() if dist.get_rank() == 0 else None]
+def on_rank_zero(work: Callable[[], Value], shared: type[Exception] | tuple[()] = ()) -> Value:
+    """Do something once, and give every rank the result. An error of the `shared` kind is raised on every rank."""
+    try:
+        box: list[Any] = [work() if dist.get_rank() == 0 else None]
+    except shared as error:
+        box = [error]
     dist.broadcast_object_list(box, src=0)
+    if isinstance(box[0], shared):
+        raise box[0]
     return box[0]
 
 

@@ -1,40 +1,14 @@
-"""Which stages each pipeline rank runs, and which layers each stage holds."""
+"""Splits a model's layers over the pipeline's stages by their FLOPs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-
-@dataclass(frozen=True)
-class Route:
-    """One rank's place in the pipeline. A folded one, as DualPipeV's is, passes every rank twice: out and back."""
-
-    rank: int = 0
-    ranks: int = 1
-    folded: bool = False
-
-    @property
-    def stages(self) -> int:
-        return self.ranks * (1 + self.folded)
-
-    @property
-    def ours(self) -> list[int]:
-        return [stage for stage in range(self.stages) if self.rank_of(stage) == self.rank]
-
-    @property
-    def first(self) -> bool:
-        return self.rank == 0
-
-    @property
-    def last(self) -> bool:
-        return self.rank == self.rank_of(self.stages - 1)
-
-    def rank_of(self, stage: int) -> int:
-        return min(stage, self.stages - 1 - stage) if self.folded else stage
+from ..config.layout import PipelineLayout
 
 
 @dataclass(frozen=True)
-class Split:
+class LayerSplit:
     """By stage."""
 
     student: list[range]
@@ -42,7 +16,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Cost:
+class FlopCounts:
     """FLOPs for one token of a training step."""
 
     layers: int
@@ -55,25 +29,27 @@ class Cost:
     def total(self) -> float:
         return self.layers * self.layer + self.losses + self.teacher_layers * self.teacher_layer
 
-    def by_rank(self, split: Split, route: Route) -> list[float]:
-        loads = [0.0] * route.ranks
-        loads[route.rank_of(route.stages - 1)] = self.losses
+    def by_rank(self, split: LayerSplit, pipeline: PipelineLayout) -> list[float]:
+        loads = [0.0] * pipeline.ranks
+        loads[pipeline.rank_of(pipeline.stages - 1)] = self.losses
         for stage, (student, teacher) in enumerate(zip(split.student, split.teacher, strict=True)):
-            loads[route.rank_of(stage)] += len(student) * self.layer + len(teacher) * self.teacher_layer
+            loads[pipeline.rank_of(stage)] += len(student) * self.layer + len(teacher) * self.teacher_layer
         return loads
 
-    def split(self, route: Route, given: Sequence[int] | None = None) -> Split:
+    def split(self, pipeline: PipelineLayout, given: Sequence[int] | None = None) -> LayerSplit:
         """Each layer in turn goes to the rank with the least work. The teacher's, which cost less, then fill the gaps.
 
         `given` is each stage's number of the student's layers; else each has one at least.
         """
-        student, teacher = list(given or [1] * route.stages), [0] * route.stages
+        student, teacher = list(given or [1] * pipeline.stages), [0] * pipeline.stages
         # Until the student's layers are dealt, the teacher's count as spread evenly, which changes no choice.
         for counts, total in ((student, self.layers), (teacher, self.teacher_layers)):
             while sum(counts) < total:
-                loads = self.by_rank(Split(_ranges(student), _ranges(teacher)), route)
-                counts[min(range(route.stages), key=lambda stage: (loads[route.rank_of(stage)], counts[stage]))] += 1
-        return Split(_ranges(student), _ranges(teacher))
+                loads = self.by_rank(LayerSplit(_ranges(student), _ranges(teacher)), pipeline)
+                counts[
+                    min(range(pipeline.stages), key=lambda stage: (loads[pipeline.rank_of(stage)], counts[stage]))
+                ] += 1
+        return LayerSplit(_ranges(student), _ranges(teacher))
 
 
 def _ranges(counts: list[int]) -> list[range]:

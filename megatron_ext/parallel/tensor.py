@@ -16,23 +16,23 @@ class TensorGroup(Group):
         """Return this rank's share. Shares may differ by one, so no dimension is ever padded."""
         return range(self.rank * total // self.size, (self.rank + 1) * total // self.size)
 
-    def enter(self, whole: Tensor) -> Tensor:
+    def copy_to_tp_region(self, whole: Tensor) -> Tensor:
         """Hand a value that all ranks hold to sharded work. Its gradient is the sum of theirs."""
         return whole if self.size == 1 else _Exchange.apply(whole, self, "gather", "sum")
 
-    def leave(self, partial: Tensor) -> Tensor:
+    def reduce_from_tp_region(self, partial: Tensor) -> Tensor:
         """Sum the ranks' partial results."""
         return partial if self.size == 1 else _Exchange.apply(partial, self, "sum", "gather")
 
-    def enter_and_project(self, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def column_matmuls(self, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         """Do `enter`, then a matmul with each weight, and hide the backward reduction behind the weights' gradients."""
         return _ColumnMatmuls.apply(hidden, self, *weights)
 
-    def our_tokens(self, whole: Tensor) -> Tensor:
+    def scatter_tokens(self, whole: Tensor) -> Tensor:
         """Turn [B, T, D] into what this rank holds between tensor-parallel regions."""
         return whole
 
-    def all_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
+    def gather_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
         """Undo `our_tokens`, given [B, T]."""
         return ours
 
@@ -57,10 +57,10 @@ class SequenceGroup(TensorGroup):
     A norm there gets a partial gradient on each rank. The optimizer sums those once a step, all together.
     """
 
-    def our_tokens(self, whole: Tensor) -> Tensor:
+    def scatter_tokens(self, whole: Tensor) -> Tensor:
         return _Exchange.apply(whole.flatten(0, 1), self, "share", "gather")
 
-    def all_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
+    def gather_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
         return _Exchange.apply(ours, self, "gather", "share").view(*shape, -1)
 
     def _gather(self, ours: Tensor) -> Tensor:

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config.layout import PipelineLayout
 from ..engine.stage import Stage
 from ..engine.zero import IN_FLIGHT, ShardedModel
-from ..objectives.tally import Tally
+from ..objectives.accumulator import LossAccumulator
 from ..parallel.collectives import Group
 from ..parallel.mesh import Mesh
-from ..parallel.stages import Route, Split
+from ..parallel.stages import LayerSplit
 from ..parallel.tensor import TensorGroup
-from .blueprint import Blueprint
 from .hardware import Hardware
+from .job_spec import JobSpec
 from .rehearsal import META
 from .timeline import PARTS, seconds_by_part
 from .tracing import Recorder
 
 # A pipeline with the embedding and a layer, a layer, a teacher's layer, and a layer with the losses.
-SAMPLE = Split([range(1), range(1), range(0), range(1)], [range(0), range(0), range(1), range(0)])
+SAMPLE = LayerSplit([range(1), range(1), range(0), range(1)], [range(0), range(0), range(1), range(0)])
 Seconds = Any  # a Counter of floats, by part
 OPTIMIZER_BYTES = 38  # moved for each parameter: the norm, AdamW, and the rounded copy
 
@@ -63,7 +64,7 @@ class RankMemory:
 
 @dataclass(frozen=True)
 class Estimate:
-    blueprint: Blueprint
+    job: JobSpec
     seconds: dict[str, float]  # of a step, by part
     ranks: list[RankMemory]  # for each pipeline rank
 
@@ -77,11 +78,11 @@ class Estimate:
 
     @property
     def tokens_per_second_per_gpu(self) -> float:
-        return self.blueprint.tokens_per_second_per_gpu(self.step_seconds)
+        return self.job.tokens_per_second_per_gpu(self.step_seconds)
 
     @property
     def gpu_hours(self) -> float:
-        return (self.blueprint.tokens or 0) / self.tokens_per_second_per_gpu / 3600
+        return (self.job.tokens or 0) / self.tokens_per_second_per_gpu / 3600
 
 
 class Estimator:
@@ -91,28 +92,28 @@ class Estimator:
         self.hardware = hardware
         self._samples: dict[Any, list[Sample]] = {}
 
-    def __call__(self, blueprint: Blueprint) -> Estimate:
-        recipe, layout = blueprint.recipe, blueprint.recipe.parallel
-        job = repr(replace(blueprint.spec, seed=0)), recipe.speed.model_dump_json()
-        key = *job, layout.tp, layout.sequence and layout.tp > 1, layout.device, recipe.train.micro_batch
+    def __call__(self, job: JobSpec) -> Estimate:
+        recipe, layout = job.recipe, job.recipe.parallel
+        model = repr(replace(job.spec, seed=0)), recipe.speed.model_dump_json()
+        key = *model, layout.tp, layout.sequence and layout.tp > 1, layout.device, recipe.train.micro_batch
         if key not in self._samples:
-            self._samples[key] = [_sample(blueprint, self.hardware, stage) for stage in range(len(SAMPLE.student))]
-        split = blueprint.cost.split(layout.route, layout.split)
+            self._samples[key] = [_sample(job, self.hardware, stage) for stage in range(len(SAMPLE.student))]
+        split = job.cost.split(layout.pipeline, layout.split)
         ranks = [
-            _Rank(blueprint, self._samples[key], Route(rank, layout.pp, layout.route.folded), split)
+            _Rank(job, self._samples[key], PipelineLayout(rank, layout.pp, layout.pipeline.v_shaped), split)
             for rank in range(layout.pp)
         ]
-        return Estimate(blueprint, _step_seconds(ranks, self.hardware), [rank.memory() for rank in ranks])
+        return Estimate(job, _step_seconds(ranks, self.hardware), [rank.memory() for rank in ranks])
 
 
 class _Rank:
     """One pipeline rank, as so many of each sample."""
 
-    def __init__(self, blueprint: Blueprint, samples: list[Sample], route: Route, split: Split) -> None:
-        self.blueprint, self.route, self.split, self.layout = blueprint, route, split, blueprint.recipe.parallel
+    def __init__(self, job: JobSpec, samples: list[Sample], pipeline: PipelineLayout, split: LayerSplit) -> None:
+        self.job, self.pipeline, self.split, self.layout = job, pipeline, split, job.recipe.parallel
         self.start, self.layer, self.teacher_layer, self.end = self.samples = samples
-        layers, teachers = (sum(len(each[stage]) for stage in route.ours) for each in (split.student, split.teacher))
-        self.counts = [route.first, layers - route.first - route.last, teachers, route.last]
+        layers, teachers = (sum(len(each[stage]) for stage in pipeline.ours) for each in (split.student, split.teacher))
+        self.counts = [pipeline.first, layers - pipeline.first - pipeline.last, teachers, pipeline.last]
         self.trained, self.frozen, self.teacher = (
             self._sum([getattr(sample, kind) for sample in samples]) for kind in ("trained", "frozen", "teacher")
         )
@@ -121,7 +122,7 @@ class _Rank:
                 counts["embed_tokens"], (self.start.trained + self.start.frozen)["embed_tokens"]
             )
         # Gradients stay whole from one micro-batch to the next, unless each backward pass reduces them.
-        self.accumulates = blueprint.micro_batches > 1 and (self.layout.zero == 1 or self.layout.replicas == 1)
+        self.accumulates = job.micro_batches > 1 and (self.layout.zero == 1 or self.layout.replicas == 1)
 
     def seconds(self, direction: str, attention_share: float) -> Seconds:
         """Return one micro-batch's seconds by part, `forward` or `backward`."""
@@ -130,31 +131,31 @@ class _Rank:
         return seconds
 
     def memory(self) -> RankMemory:
-        blueprint, route, dp = self.blueprint, self.route, self.layout.replicas
-        size, trained = blueprint.spec.dtype.itemsize, self.trained.total()
+        job, pipeline, dp = self.job, self.pipeline, self.layout.replicas
+        size, trained = job.spec.dtype.itemsize, self.trained.total()
         sharded = self.layout.zero == 3 and dp > 1
 
         def held(counts: Counter[str]) -> int:
             return size * (counts.total() - sharded * counts["layers"] * (dp - 1) // dp)
 
-        layer, end = self._pass(self.layer), self._pass(self.end if route.last else self.layer)
+        layer, end = self._pass(self.layer), self._pass(self.end if pipeline.last else self.layer)
         # DeepSpeed holds what a stage receives, and a copy of it.
         waiting = sum(
-            min(blueprint.micro_batches, route.stages - stage)
+            min(job.micro_batches, pipeline.stages - stage)
             * (len(self.split.student[stage]) * layer.kept + 2 * bool(stage) * self.layer.received)
-            for stage in route.ours
+            for stage in pipeline.ours
         )
         gathered = sharded * size * (self.layer.trained + self.layer.frozen)["layers"]
         in_flight = (dp > 1 and not self.accumulates) * IN_FLIGHT * 4 * self.layer.trained["layers"]
         gradients = 4 * trained if self.accumulates else 4 * trained // dp
         ahead = max(end.peak + gathered, layer.peak - layer.kept + in_flight + 2 * gathered) + waiting - layer.kept
-        if blueprint.micro_batches == 1:  # there are no gradients yet when the activations peak
+        if job.micro_batches == 1:  # there are no gradients yet when the activations peak
             ahead -= gradients
-        behind = self._pass(self.start if route.first else self.layer).peak + in_flight
+        behind = self._pass(self.start if pipeline.first else self.layer).peak + in_flight
         if not self.accumulates and dp == 1:
-            behind -= 4 * (self.start.trained if route.first else self.layer.trained).total()
-        stored = (2 + size) * blueprint.spec.teacher_dim * blueprint.spec.stored_states
-        batch = blueprint.recipe.train.global_batch // dp * blueprint.seq_len * (12 + stored)
+            behind -= 4 * (self.start.trained if pipeline.first else self.layer.trained).total()
+        stored = (2 + size) * job.spec.teacher_dim * job.spec.stored_states
+        batch = job.recipe.train.global_batch // dp * job.seq_len * (12 + stored)
         state = (8 if size == 4 else 12) * trained // dp  # in fp32, the weights are their own master copy
         return RankMemory(
             held(self.trained + self.frozen), gradients, state, held(self.teacher), batch + max(ahead, behind)
@@ -162,14 +163,14 @@ class _Rank:
 
     def data_traffic(self, hardware: Hardware, forward: float, backward: float) -> float:
         """Return a step's seconds of data-parallel traffic that one micro-batch's passes cannot hide."""
-        layout, passes, size = self.layout, self.blueprint.micro_batches, self.blueprint.spec.dtype.itemsize
+        layout, passes, size = self.layout, self.job.micro_batches, self.job.spec.dtype.itemsize
         if layout.replicas == 1:
             return 0
         ranks = range(0, layout.ranks, layout.pp * layout.tp)
         gather = hardware.collective_seconds("all_gather", 10**12, ranks) / 10**12 * size  # for each parameter
         reduce, trained = gather * 4 / size, self.trained.total()
         # The first bucket to be gathered and the last to be reduced have nothing to hide behind.
-        edge = min(trained, self.trained["embed_tokens"] * self.route.first + self.layer.trained["layers"])
+        edge = min(trained, self.trained["embed_tokens"] * self.pipeline.first + self.layer.trained["layers"])
         layers = (layout.zero == 3) * (self.trained + self.frozen)["layers"]
         again = (layers + (layout.zero == 3) * self.teacher["layers"]) * gather
         first = max(edge * gather, (trained - (layout.zero == 3) * self.trained["layers"]) * gather + again - forward)
@@ -188,8 +189,8 @@ class _Rank:
 
 
 def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
-    blueprint, layout = ranks[0].blueprint, ranks[0].layout
-    passes, shares = blueprint.micro_batches, blueprint.attention_shares()
+    job, layout = ranks[0].job, ranks[0].layout
+    passes, shares = job.micro_batches, job.attention_shares()
     seconds, busy, exposed = dict.fromkeys(PARTS, 0.0), [], []
     for rank in ranks:
         forward, backward = (rank.seconds(direction, float(shares.mean())) for direction in ("forward", "backward"))
@@ -202,9 +203,9 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
         OPTIMIZER_BYTES * max(r.trained.total() for r in ranks) / layout.replicas
     )
     hop = hardware.collective_seconds("send", ranks[0].layer.received, [0, layout.tp]) * (layout.pp > 1)
-    seconds["pipeline_traffic"] = 2 * hop * passes * len(layout.route.ours)
+    seconds["pipeline_traffic"] = 2 * hop * passes * len(layout.pipeline.ours)
     # The busiest rank sets the pace, and the others fill and drain the pipeline, in DualPipeV by half a rank's work.
-    filling = (sum(busy) - max(busy)) / len(layout.route.ours)
+    filling = (sum(busy) - max(busy)) / len(layout.pipeline.ours)
     seconds["bubble"] = passes * (max(busy) - float(np.mean(busy))) + filling
     # Replicas meet after every micro-batch that they reduce, and otherwise once a step.
     slowest = shares.max(1).sum(-1) if layout.zero > 1 else shares.sum(-1).max(1)
@@ -212,10 +213,10 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
     return seconds
 
 
-def _sample(blueprint: Blueprint, hardware: Hardware, number: int) -> Sample:
-    recipe, tp = blueprint.recipe, blueprint.recipe.parallel.tp
-    route, group = Route(number, len(SAMPLE.student)), TensorGroup(0, tp)
-    stage = blueprint.build(route, SAMPLE, group)
+def _sample(job: JobSpec, hardware: Hardware, number: int) -> Sample:
+    recipe, tp = job.recipe, job.recipe.parallel.tp
+    pipeline, group = PipelineLayout(number, len(SAMPLE.student)), TensorGroup(0, tp)
+    stage = job.build(pipeline, SAMPLE, group)
     counts: dict[str, Counter[str]] = {"trained": Counter(), "frozen": Counter(), "teacher": Counter()}
     for unit in stage.units():
         kind = next((name for name in ("embed_tokens", "layers") if unit.name.startswith(f"model.{name}")), "other")
@@ -224,15 +225,15 @@ def _sample(blueprint: Blueprint, hardware: Hardware, number: int) -> Sample:
             counts[whose][kind] += parameter.numel()
     recorder = Recorder(hardware, recipe.speed, lambda _: range(tp))
     recorder.watch(stage)
-    ShardedModel(stage, Mesh(META, route, group, Group(), Group(), Group(), None), 1, fill=lambda _: None)
-    first, later = (_trace_pass(blueprint, stage, recorder) for _ in range(2))
+    ShardedModel(stage, Mesh(META, pipeline, group, Group(), Group(), Group(), None), 1, fill=lambda _: None)
+    first, later = (_trace_pass(job, stage, recorder) for _ in range(2))
     received = sum(each.nbytes for each in stage.received(recipe.train.micro_batch, META))
     return Sample(first, later, **counts, received=received)
 
 
-def _trace_pass(blueprint: Blueprint, stage: Stage, recorder: Recorder) -> Pass:
-    layout = blueprint.recipe.parallel.model_copy(update={"dp": 1, "pp": 1})
-    hidden, rows, *carried = stage.received(blueprint.recipe.train.micro_batch, META)
+def _trace_pass(job: JobSpec, stage: Stage, recorder: Recorder) -> Pass:
+    layout = job.recipe.parallel.model_copy(update={"dp": 1, "pp": 1})
+    hidden, rows, *carried = stage.received(job.recipe.train.micro_batch, META)
     inputs = (hidden.requires_grad_(not stage.spec.frozen), rows, *carried)
     if stage.first:
         inputs = (rows, *carried[: stage.spec.stored_states])
@@ -241,10 +242,10 @@ def _trace_pass(blueprint: Blueprint, stage: Stage, recorder: Recorder) -> Pass:
         return Counter(seconds_by_part([recorder.finish()], layout, np.ones((1, 1, 1))))
 
     with recorder:
-        stage.begin_round([(rows,)], 1, Tally())
+        stage.begin_step([(rows,)], 1, LossAccumulator())
         recorder.finish()
         recorder.peak = before = recorder.live
-        outputs = stage(inputs, stage.route.rank)
+        outputs = stage(inputs, stage.pipeline.rank)
         kept, forward, output = recorder.live - before, seconds(), outputs if stage.last else outputs[0]
         if output.requires_grad:
             output.backward(torch.empty_like(output))

@@ -9,17 +9,16 @@ import torch
 
 from data_pipeline.errors import InputError, about
 
-from ..config.layers import read_yaml
-from ..config.loading import parse_section
-from ..config.section import Amount, Positive, Section, Size, suggest
-from ..model.config import Shape
+from ..config.merging import read_yaml
+from ..config.model import TransformerConfig
+from ..config.section import Amount, Positive, Section, Size, parse_section, suggest
 
 TABLES = Path(__file__).with_name("gpus")
 DEFAULT_GPU = "h100"
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
 ATTENTION_FORWARD = 0.27  # its share of the forward and backward time
 ELEMENTWISE_FORWARD = 0.25
-LLAMA_8B = Shape(dim=4096, layers=32, heads=32, kv_heads=8, ffn_dim=14_336)
+LLAMA_8B = TransformerConfig(dim=4096, layers=32, heads=32, kv_heads=8, ffn_dim=14_336)
 
 
 class Hardware(Section):
@@ -64,7 +63,9 @@ class Hardware(Section):
         """Price a kernel that only moves `size` bytes."""
         return max(size / self.memory_gb_per_second / 1e9, self.kernel_microseconds / 1e6)
 
-    def compiled_layer_seconds(self, shape: Shape, tokens: int, between: int, tp: int, backward: bool) -> float:
+    def compiled_layer_seconds(
+        self, shape: TransformerConfig, tokens: int, between: int, tp: int, backward: bool
+    ) -> float:
         """Price all of a compiled layer but its matmuls and attention, in proportion to its activations.
 
         `between` of the `tokens` are this rank's between the tensor-parallel regions.
@@ -123,6 +124,6 @@ def local_hardware() -> Hardware:
     return load_hardware(known[0] if known else DEFAULT_GPU).with_memory(round(gpu.total_memory / 2**30 + 0.5))
 
 
-def _activations(shape: Shape, tokens: int, between: int, tp: int) -> float:
+def _activations(shape: TransformerConfig, tokens: int, between: int, tp: int) -> float:
     sharded = (shape.heads + 2 * shape.kv_heads) * shape.head_size + 3 * shape.ffn_dim
     return 4 * shape.dim * between + sharded * tokens / tp

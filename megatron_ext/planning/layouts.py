@@ -6,12 +6,16 @@ from itertools import product
 from operator import attrgetter
 from typing import Any
 
+import torch
+
 from data_pipeline.errors import InputError
 
 from ..config.checks import check_recipe, check_row_length, check_tensor_split
 from ..config.recipe import Recipe
-from .blueprint import Blueprint
+from ..launch.world import fit_to_world
 from .estimate import Estimate, Estimator
+from .hardware import local_hardware
+from .job_spec import JobSpec
 
 MAX_PP = 16
 RECOMPUTE = ("none", "selective", "layer")
@@ -19,17 +23,17 @@ LAYOUT_KEYS = ("tp", "pp", "zero", "sequence", "schedule", "split", "recompute")
 CLOSE = 0.01  # estimates within this share of the fastest count as equal, and the simplest of those is taken
 
 
-def open_keys(blueprint: Blueprint) -> list[str]:
+def open_keys(job: JobSpec) -> list[str]:
     """List the layout's keys that the recipe does not set."""
-    recipe = blueprint.recipe
+    recipe = job.recipe
     return [key for key in LAYOUT_KEYS if key not in recipe.parallel.model_fields_set | recipe.speed.model_fields_set]
 
 
-def ranked_layouts(blueprint: Blueprint, gpus: int, estimator: Estimator, vary: Collection[str]) -> list[Estimate]:
+def ranked_layouts(job: JobSpec, gpus: int, estimator: Estimator, vary: Collection[str]) -> list[Estimate]:
     """List the layouts over the keys `vary`, fastest first, each with the least recomputation that fits."""
     fits = []
-    for candidate in _possible(blueprint, gpus, estimator.hardware.gpus_per_node, vary):
-        for recompute in RECOMPUTE if "recompute" in vary else [blueprint.recipe.speed.recompute]:
+    for candidate in _possible(job, gpus, estimator.hardware.gpus_per_node, vary):
+        for recompute in RECOMPUTE if "recompute" in vary else [job.recipe.speed.recompute]:
             estimate = estimator(candidate.changed(speed={"recompute": recompute}))
             if estimate.peak_bytes <= estimator.hardware.usable_bytes:
                 fits.append(estimate)
@@ -37,19 +41,19 @@ def ranked_layouts(blueprint: Blueprint, gpus: int, estimator: Estimator, vary: 
     return sorted(fits, key=lambda fit: fit.step_seconds)
 
 
-def best_layout(blueprint: Blueprint, gpus: int, estimator: Estimator) -> Blueprint:
+def best_layout(job: JobSpec, gpus: int, estimator: Estimator) -> JobSpec:
     """Keep what the recipe sets, and choose the rest. If nothing fits the memory, take what needs the least."""
-    vary = open_keys(blueprint)
-    candidates = list(_possible(blueprint, gpus, estimator.hardware.gpus_per_node, vary))
+    vary = open_keys(job)
+    candidates = list(_possible(job, gpus, estimator.hardware.gpus_per_node, vary))
     if not candidates:
-        layout, rows = blueprint.recipe.parallel, blueprint.recipe.train.global_batch
+        layout, rows = job.recipe.parallel, job.recipe.train.global_batch
         given = [f"parallel.{key}={getattr(layout, key)}" for key in ("tp", "pp", "zero") if key not in vary]
         raise InputError(
             f"parallel: no layout{' with ' * bool(given)}{', '.join(given)} divides {gpus} GPUs, the model and "
             f"train.global_batch ({rows}); change one of those"
         )
-    if fits := ranked_layouts(blueprint, gpus, estimator, vary):
-        close = [fit.blueprint for fit in fits if fit.step_seconds <= (1 + CLOSE) * fits[0].step_seconds]
+    if fits := ranked_layouts(job, gpus, estimator, vary):
+        close = [fit.job for fit in fits if fit.step_seconds <= (1 + CLOSE) * fits[0].step_seconds]
         return min(close, key=lambda each: attrgetter("pp", "tp", "zero")(each.recipe.parallel))
     least = {"recompute": "layer"} if "recompute" in vary else {}
     return min((each.changed(speed=least) for each in candidates), key=lambda each: estimator(each).peak_bytes)
@@ -57,15 +61,15 @@ def best_layout(blueprint: Blueprint, gpus: int, estimator: Estimator) -> Bluepr
 
 def on_gpus(recipe: Recipe, gpus: int, estimator: Estimator, may_leave_some: bool = False) -> Recipe:
     """Give a recipe its best layout for `gpus` or, where none divides them and that is allowed, for a few less."""
-    blueprint = Blueprint.of(recipe)
+    job = JobSpec.of(recipe)
     for count in range(gpus, 1, -1) if may_leave_some else ():
         with suppress(InputError):
-            return best_layout(blueprint, count, estimator).recipe
-    return best_layout(blueprint, 1 if may_leave_some else gpus, estimator).recipe
+            return best_layout(job, count, estimator).recipe
+    return best_layout(job, 1 if may_leave_some else gpus, estimator).recipe
 
 
-def _possible(blueprint: Blueprint, gpus: int, node: int, vary: Collection[str]) -> Iterator[Blueprint]:
-    layout, train = blueprint.recipe.parallel, blueprint.recipe.train
+def _possible(job: JobSpec, gpus: int, node: int, vary: Collection[str]) -> Iterator[JobSpec]:
+    layout, train = job.recipe.parallel, job.recipe.train
     options: dict[str, Any] = {
         "pp": range(1, MAX_PP + 1),
         "tp": [tp for tp in range(1, node + 1) if node % tp == 0 or gpus <= node],
@@ -82,13 +86,21 @@ def _possible(blueprint: Blueprint, gpus: int, node: int, vary: Collection[str])
             continue
         micro_batch = max(size for size in range(1, train.micro_batch + 1) if train.global_batch // dp % size == 0)
         if "sequence" in vary:
-            keys["sequence"] = keys["tp"] > 1 and micro_batch * blueprint.seq_len % keys["tp"] == 0
+            keys["sequence"] = keys["tp"] > 1 and micro_batch * job.seq_len % keys["tp"] == 0
         keys |= {"dp": dp, "split": None if "split" in vary else layout.split}
-        candidate = blueprint.changed(parallel=keys, train={"micro_batch": micro_batch})
+        candidate = job.changed(parallel=keys, train={"micro_batch": micro_batch})
         try:
             check_recipe(candidate.recipe)
-            check_row_length(candidate.recipe, blueprint.seq_len)
-            check_tensor_split(blueprint.teacher or blueprint.model, keys["tp"])
+            check_row_length(candidate.recipe, job.seq_len)
+            check_tensor_split(job.teacher or job.model, keys["tp"])
         except InputError:
             continue
         yield candidate
+
+
+def fit_to_this_machine(recipe: Recipe, given_ranks: int | None, estimator: Estimator | None = None) -> Recipe:
+    """Settle the layout. On GPUs, a recipe that does not set `parallel.dp` gets the best one that its keys allow."""
+    gpus = torch.cuda.device_count()
+    if gpus and recipe.parallel.device != "cpu" and recipe.parallel.dp is None:
+        recipe = on_gpus(recipe, given_ranks or gpus, estimator or Estimator(local_hardware()), not given_ranks)
+    return fit_to_world(recipe, given_ranks, gpus)

@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup, HashStore, _resolve_process_group
 
+from ..engine.pipeline import Engine
 from ..engine.rows import distribute
 from ..engine.stage import Unit
-from ..objectives.tally import Tally
+from ..objectives.accumulator import LossAccumulator
 from ..parallel.mesh import Mesh
-from .blueprint import Blueprint
 from .hardware import Hardware
+from .job_spec import JobSpec
 from .timeline import seconds_by_part
 from .tracing import Collective, Event, Recorder
 
@@ -37,28 +38,26 @@ class RankTrace:
 
 @dataclass(frozen=True)
 class Rehearsal:
-    blueprint: Blueprint
+    job: JobSpec
     ranks: list[RankTrace]  # the first of each pipeline rank; the others differ only in which shard they hold
 
     @classmethod
-    def of(cls, blueprint: Blueprint, hardware: Hardware) -> "Rehearsal":
-        layout = blueprint.recipe.parallel
-        return cls(blueprint, [trace_rank(blueprint, hardware, stage * layout.tp) for stage in range(layout.pp)])
+    def of(cls, job: JobSpec, hardware: Hardware) -> "Rehearsal":
+        layout = job.recipe.parallel
+        return cls(job, [trace_rank(job, hardware, stage * layout.tp) for stage in range(layout.pp)])
 
     def seconds(self, whole_rows: bool = False) -> dict[str, float]:
         """Estimate the step's seconds by part, on web text or with one document in each row."""
-        traces, shares = [rank.events for rank in self.ranks], self.blueprint.attention_shares(whole_rows)
-        return seconds_by_part(traces, self.blueprint.recipe.parallel, shares)
+        traces, shares = [rank.events for rank in self.ranks], self.job.attention_shares(whole_rows)
+        return seconds_by_part(traces, self.job.recipe.parallel, shares)
 
 
-def trace_rank(blueprint: Blueprint, hardware: Hardware, rank: int) -> RankTrace:
-    recipe, layout, spec = blueprint.recipe, blueprint.recipe.parallel, blueprint.spec
+def trace_rank(job: JobSpec, hardware: Hardware, rank: int) -> RankTrace:
+    recipe, layout, spec = job.recipe, job.recipe.parallel, job.spec
     recorder = Recorder(hardware, recipe.speed, _ranks_of)
     with as_one_rank_of(layout.ranks, rank):
-        from ..engine.pipeline import Engine  # DeepSpeed reads the environment as it loads
-
-        mesh = Mesh.create(layout.replicas, layout.pp, layout.tp, META, layout.route.folded)
-        stage = blueprint.build(mesh.route, spec.cost.split(mesh.route, layout.split), mesh.tensor)
+        mesh = Mesh.create(layout, META)
+        stage = job.build(mesh.pipeline, spec.cost.split(mesh.pipeline, layout.split), mesh.tensor)
         recorder.watch(stage)
         with recorder:
             engine = Engine(stage, mesh, recipe.train, recipe.optimizer, layout.zero, fill=_allocate)
@@ -66,12 +65,8 @@ def trace_rank(blueprint: Blueprint, hardware: Hardware, rank: int) -> RankTrace
             engine.optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "part", "optimizer"))
             recorder.finish()
             recorder.peak = recorder.live
-            rows = recipe.train.global_batch // layout.replicas
-            tensors = [torch.empty(rows, 3, spec.seq_len, dtype=torch.int32, device=META)]
-            if spec.teacher and spec.stored_states:
-                tensors.append(torch.empty(rows, spec.seq_len, spec.teacher_dim, dtype=torch.float16, device=META))
-            micro_batches = distribute(tensors, mesh, recipe.train.micro_batch, spec.dtype, recipe.data.reverse)
-            engine.train(micro_batches, 1, Tally(), recipe.optimizer.lr)
+            micro_batches = distribute(None, mesh, spec, recipe.train, recipe.data.reverse)
+            engine.train(micro_batches, 1, LossAccumulator(), recipe.optimizer.lr)
         engine.close()
     return RankTrace(rank, recorder.finish(), recorder.peak)
 

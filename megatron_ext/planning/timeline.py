@@ -76,7 +76,7 @@ class _Timeline:
         running = {rank: self._play(rank, events) for rank, events in enumerate(traces)}
         while running:
             before = len(running), sum(map(len, self._started.values()))
-            running = {rank: player for rank, player in running.items() if next(player, False)}
+            running = {rank: predictor for rank, predictor in running.items() if next(predictor, False)}
             assert before != (len(running), sum(map(len, self._started.values()))), "the ranks wait for each other"
         self.seconds = float(np.max(self.clocks, axis=(0, 2)).mean())
         self.spent["bubble"] += sum(self.seconds - clock.mean() for clock in self.clocks)

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ..config.model import PerformanceConfig
 from ..engine.stage import Stage
-from ..model.config import Speed
 from ..model.documents import Packed
 from ..model.llama import Layer
 from .hardware import Hardware
@@ -69,7 +69,7 @@ Event = Compute | Collective | Wait
 class Recorder(TorchDispatchMode):
     """Prices each operator by the hardware's constants. Whatever the host reads from the device is zero."""
 
-    def __init__(self, hardware: Hardware, speed: Speed, ranks_of: Callable[[str], Sequence[int]]) -> None:
+    def __init__(self, hardware: Hardware, speed: PerformanceConfig, ranks_of: Callable[[str], Sequence[int]]) -> None:
         """`ranks_of` gives a process group's members by its name."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.hardware, self.speed, self.ranks_of = hardware, speed, ranks_of
@@ -169,14 +169,16 @@ class Recorder(TorchDispatchMode):
             "attention", self.hardware.attention_seconds(pairs, heads * head_size, backend, backward), micro_batch
         )
 
-    def _as_if_compiled(self, layer: Layer, forward: Callable[..., Tensor], hidden: Tensor, geometry: Any) -> Tensor:
+    def _as_if_compiled(
+        self, layer: Layer, forward: Callable[..., Tensor], hidden: Tensor, attention_context: Any
+    ) -> Tensor:
         """Run a layer eagerly, with one constant in place of the kernels that the compiler would fuse."""
-        sizes = len(geometry.cos), hidden.shape[:-1].numel(), layer.mlp.group.size
+        sizes = len(attention_context.cos), hidden.shape[:-1].numel(), layer.mlp.group.size
         ahead, back = (self.hardware.compiled_layer_seconds(layer.config, *sizes, each) for each in (False, True))
         if layer.mlp.recompute:  # the backward kernel also writes SwiGLU's output
             back += self.hardware.memory_seconds(sizes[0] * layer.config.ffn_dim / sizes[2] * hidden.element_size())
         first, self._in_layer = torch._C._autograd._get_sequence_nr(), True
-        output = forward(hidden, geometry)
+        output = forward(hidden, attention_context)
         self._in_layer = False
         self._compute("elementwise", ahead)
         if output.requires_grad:

@@ -1,83 +1,64 @@
-"""The two stages of a job, and the training loop that both share. Every rank runs this."""
+"""Runs the training loop on every rank. All its side effects are callbacks."""
 
-import gc
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
 
-import torch
-import torch.distributed as dist
-
-from data_pipeline.errors import Stopped
-
-from ..checkpoint.export import export_run
-from ..checkpoint.store import Checkpoint, checkpoint_folders
-from ..parallel.mesh import Mesh, on_rank_zero
-from .gauges import Gauges
-from .job import Job
-from .journal import Journal
-from .progress import say
-from .run import Run
-from .stopping import StopRequest
-from .stored_states import with_stored_states
-from .trainer import Trainer
-from .watchdog import Watchdog
+from ..config.recipe import Recipe
+from .trainer import Metrics, Trainer
 
 
-def run_job(job: Job, device: torch.device, stop: StopRequest) -> None:
-    student, teacher = job.student, job.teacher
-    if job.stage_one is not None:
-        teacher = train(job.stage_one, "teacher", device, stop)
-        if job.only == "teacher":
-            return
-        on_rank_zero(lambda: export_run(student.folder / "teacher"))
-        gc.collect()  # the engine is in cycles, which would keep stage 1 in the device's memory
-    elif teacher is not None:
-        on_rank_zero(lambda: say(f"teacher: already trained, in {teacher.folder}"))
-    if teacher is not None and student.recipe.teacher.states == "stored":
-        student = with_stored_states(student, teacher, device, stop)
-    train(student, "student" if teacher else "train", device, stop, teacher)
+class Callback:
+    """A hook does nothing until it is overridden. Those that take a trainer run on each rank that has the callback."""
+
+    def before_job(self, recipe: Recipe) -> None:
+        """Run once, in the process that holds the run's lock, before any rank trains."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        """Run when a phase's model is built."""
+
+    def before_step(self, trainer: Trainer) -> None: ...
+
+    def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        """Add to the step's metrics."""
+
+    def after_validation(self, trainer: Trainer, metrics: Metrics) -> None:
+        """Add to the metrics of a step that was validated."""
+
+    def log(self, trainer: Trainer, metrics: Metrics) -> None:
+        """Report the step's finished metrics."""
+
+    def end_step(self, trainer: Trainer) -> None:
+        """Set `trainer.stop_reason`, or save."""
+
+    def on_end(self, trainer: Trainer) -> None:
+        """Run after a phase's last step, or when it was asked to stop."""
+
+    def close(self) -> None:
+        """Run when a phase ends, even by an error."""
+
+    def after_job(self, recipe: Recipe) -> None:
+        """Run once, in the process that holds the run's lock, after the export."""
 
 
-def train(
-    run: Run, label: str, device: torch.device, stop: StopRequest, teacher: Checkpoint | None = None
-) -> Checkpoint:
-    """Train to the last step from wherever the run stands, and return that step's checkpoint."""
-    recipe, layout = run.recipe, run.recipe.parallel
-
-    def due(step: int, every: int) -> bool:
-        return step == run.last_step or (every > 0 and step % every == 0)
-
-    stop.obey(device)
-    resume = on_rank_zero(lambda: Checkpoint.latest(run.folder) if checkpoint_folders(run.folder) else None)
-    step, stopping = resume.record.step if resume else 0, ""
-    with ExitStack() as held:
-        journal = held.enter_context(closing(Journal(run, label, step))) if dist.get_rank() == 0 else None
-        watchdog = held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank()))
-        mesh = Mesh.create(layout.replicas, layout.pp, layout.tp, device, layout.route.folded)
-        trainer = Trainer(run, mesh, teacher, resume)
-        gauges = Gauges(trainer.speed, mesh, run.step_tokens, trainer.spec.cost.total, run.folder)
-        if journal:
-            journal.begin(trainer.speed, trainer.stage.split)
-        trainer.compile_validation()
-        while step < run.last_step and not stopping:
-            watchdog.reset()
-            step += 1
-            with gauges.timing(step):
-                metrics = trainer.step(step)
-            metrics |= gauges.figures()
-            if validating := due(step, recipe.validation.every):
-                watchdog.reset()
-                metrics |= trainer.validate(step)
-            if journal:
-                journal.record(step, metrics, with_usage=validating)
-            trainer.skipping.check()
-            if (stopping := stop.agreed(device, margin=gauges.seconds)) or due(step, recipe.checkpoint.every):
-                if journal:
-                    journal.sync()
-                trainer.save(step)
-        if not run.last_step:
-            trainer.save(0)
-        watchdog.reset()
-        trainer.close()
-    if step < run.last_step:
-        raise Stopped(f"Stopped on {stopping}, with step {step:,} of {run.last_step:,} saved")
-    return on_rank_zero(lambda: Checkpoint.latest(run.folder))
+def train(trainer: Trainer, callbacks: Sequence[Callback]) -> None:
+    """Train to the last step, or until a callback gives a reason to stop."""
+    for callback in callbacks:
+        callback.on_start(trainer)
+    trainer.compile_validation()
+    while trainer.step < trainer.run.last_step and not trainer.stop_reason:
+        for callback in callbacks:
+            callback.before_step(trainer)
+        metrics = trainer.train_step()
+        for callback in callbacks:
+            callback.after_step(trainer, metrics)
+        if trainer.is_due(trainer.run.recipe.validation.every):
+            metrics |= trainer.validate()
+            for callback in callbacks:
+                callback.after_validation(trainer, metrics)
+        for callback in callbacks:
+            callback.log(trainer, metrics)
+        trainer.skipper.check()
+        for callback in callbacks:
+            callback.end_step(trainer)
+    for callback in callbacks:
+        callback.on_end(trainer)
+    trainer.close()

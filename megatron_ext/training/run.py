@@ -2,31 +2,24 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from data_pipeline.dataset import Dataset
 from data_pipeline.errors import InputError
-from data_pipeline.mixture import Mixture
-from data_pipeline.order import Order
+from data_pipeline.load.dataset import Dataset
+from data_pipeline.load.mixture import Mixture
+from data_pipeline.load.order import Order
 
-from ..checkpoint.store import Checkpoint, Description
+from ..checkpoint.pretrained import Imported, check_import
+from ..checkpoint.store import Checkpoint, RunDescription
 from ..config.checks import check_row_length
-from ..config.recipe import Recipe, Train
-from ..model.config import LlamaConfig
-from .imported import Imported, check_import
-
-# A resumed run may change these.
-FREE_KEYS: dict[str, Any] = {
-    **dict.fromkeys(
-        ("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint", "evaluation", "wandb"), True
-    ),
-    "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
-    "data": {"path", "mixture", "prepare", "testbed", "cache_dir", "cache_limit"},
-    "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
-}
+from ..config.model import LlamaConfig
+from ..config.recipe import Data, Recipe, Train
+from ..engine.spec import ModelSpec, dtype_of
+from ..objectives.registry import chosen_objectives
+from ..runs.directory import RunDirectory
+from ..runs.identity import differences, experiment_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class Run:
 
     @classmethod
     def plan(cls, recipe: Recipe) -> "Run":
-        mixture = open_mixture(recipe)
+        mixture = open_mixture(recipe.data, recipe.validation.rows)
         for source in mixture.sources:
             source.dataset.check()
         for name, settings in recipe.objectives.items():
@@ -53,8 +46,8 @@ class Run:
         return cls(recipe, mixture, recipe.model.sized(vocab_size), steps, imported)
 
     @property
-    def folder(self) -> Path:
-        return Path(self.recipe.run_dir)
+    def directory(self) -> RunDirectory:
+        return RunDirectory(self.recipe.run_dir)
 
     @property
     def tokenizer(self) -> str:
@@ -62,7 +55,7 @@ class Run:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.recipe.train.dtype
+        return dtype_of(self.recipe.train.precision)
 
     @property
     def step_tokens(self) -> int:
@@ -72,16 +65,12 @@ class Run:
         return self.mixture.order(self.recipe.train.global_batch, self.recipe.seed, self.recipe.train.skip_batches)
 
     def experiment(self) -> dict[str, Any]:
-        """By dotted key, everything that decides the result but the run's length."""
-        tree = self.recipe.model_dump(mode="json", exclude=FREE_KEYS)
-        tree["train"]["clip"] = self.recipe.train.clip or None
-        contents = [[source.dataset.manifest.id, round(source.share, 12)] for source in self.mixture.sources]
-        return {"objectives": sorted(self.recipe.objectives), "data.path": contents, **flatten(tree)}
+        return experiment_of(self.recipe, self.mixture)
 
-    def description(self, teacher: Checkpoint | None) -> Description:
+    def description(self, teacher: Checkpoint | None) -> RunDescription:
         dtype = str(self.dtype).removeprefix("torch.")
         untouched = self.imported and (self.recipe.model.frozen or not self.last_step)
-        return Description(
+        return RunDescription(
             model=self.model,
             seq_len=max(self.mixture.seq_len, self.imported.context if self.imported else 0),
             tokenizer=self.tokenizer,
@@ -94,34 +83,21 @@ class Run:
             experiment=self.experiment(),
         )
 
-    def changes_since(self, checkpoint: Checkpoint) -> dict[str, str]:
-        """By key, how this experiment differs from the checkpoint's."""
-        now = self.experiment()
-        # A key that the checkpoint's release did not have yet was off.
-        unset = {key: None for key, value in now.items() if value and not key.startswith("objectives.")}
-        before = unset | checkpoint.record.run.experiment
-        return {
-            key: f"{key}: {'other data' if key == 'data.path' else f'{before[key]} -> {now[key]}'}"
-            for key in now
-            if key in before and before[key] != now[key]
-        }
-
     def check_resumes(self, checkpoint: Checkpoint) -> None:
-        if changes := self.changes_since(checkpoint):
+        if changes := differences(checkpoint.record.run.experiment, self.experiment()):
             raise InputError(
-                f"{'; '.join(changes.values())}; that changes the experiment in {self.folder}, "
+                f"{'; '.join(changes.values())}; that changes the experiment in {self.directory.path}, "
                 "so undo it or use a new run_dir"
             )
 
 
-def open_mixture(recipe: Recipe) -> Mixture:
-    data = recipe.data
+def open_mixture(data: Data, validation_rows: int) -> Mixture:
     named = {name: (source.path, source.weight) for name, source in data.mixture.items()}
     datasets = {
         name: (Dataset.open(path, data.cache), weight)
         for name, (path, weight) in (named or {"main": (data.path or "", 1.0)}).items()
     }
-    return Mixture.of(datasets, data.unique_tokens, data.subset_seed, recipe.validation.rows)
+    return Mixture.of(datasets, data.unique_tokens, data.subset_seed, validation_rows)
 
 
 def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
@@ -140,10 +116,7 @@ def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
     return batches
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        # Deeper sections stay whole, so that one which appears or goes counts as a change.
-        opened = isinstance(value, dict) and prefix in ("", "objectives.")
-        flat |= flatten(value, f"{prefix}{key}.") if opened else {prefix + key: value}
-    return flat
+def model_spec(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: LlamaConfig | None) -> ModelSpec:
+    objectives, stored = chosen_objectives(recipe.objectives, recipe.plugins), recipe.teacher.states == "stored"
+    precision, layer = recipe.train.precision, recipe.teacher.layer
+    return ModelSpec(model, objectives, seq_len, precision, recipe.seed, recipe.model.frozen, teacher, layer, stored)

@@ -13,7 +13,7 @@ WINDOW = 64
 MIN_HISTORY = 8
 
 
-class Skipping:
+class SpikeSkipper:
     """A spike is a gradient norm over `spike_factor` times the median of the last applied ones."""
 
     def __init__(self, config: Train, recent_norms: Iterable[float] = (), in_a_row: int = 0) -> None:

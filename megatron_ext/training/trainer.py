@@ -1,34 +1,30 @@
-"""One rank's view of a run: build the model, take a step, validate, save and restore."""
+"""One rank's view of a run: it builds the model, takes a step, and validates."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from data_pipeline.mixture import Mixture
+from data_pipeline.load.mixture import Mixture
 from data_pipeline.rows import Ints
 
-from ..checkpoint.hugging_face import open_weights
-from ..checkpoint.saving import Piece, Saver
-from ..checkpoint.store import WEIGHT, Checkpoint, Record, load_weights
-from ..config.loading import model_spec
-from ..engine.backends import settled
+from ..checkpoint.pretrained import open_weights
+from ..checkpoint.saving import TensorShard
+from ..checkpoint.store import WEIGHT, Checkpoint, CheckpointMetadata, load_weights
+from ..engine.backends import resolve_backends
 from ..engine.pipeline import Engine
 from ..engine.stage import Stage, Unit
 from ..model.initialize import initialize
+from ..objectives.accumulator import LossAccumulator
 from ..objectives.base import Corpus
-from ..objectives.tally import Tally
 from ..parallel.layers import Placement, placements
 from ..parallel.mesh import Mesh
-from .feed import Feed
-from .run import Run
+from .batches import BatchLoader
+from .run import Run, model_spec
 from .schedule import learning_rate
-from .skipping import Skipping
-from .tasks import Tasks
+from .skipping import SpikeSkipper
 
 Metrics = dict[str, float]
 
@@ -36,47 +32,51 @@ Metrics = dict[str, float]
 class Trainer:
     """Every rank makes the same calls, and gets the same figures back."""
 
-    def __init__(
-        self, run: Run, mesh: Mesh, teacher: Checkpoint | None = None, resume: Checkpoint | None = None
-    ) -> None:
-        self.run, self.mesh, recipe = run, mesh, run.recipe
+    def __init__(self, run: Run, device: torch.device, teacher: Checkpoint | None, resume: Checkpoint | None) -> None:
+        recipe, self.run, self.step = run.recipe, run, resume.record.step if resume else 0
+        self.stop_reason = ""  # a callback sets it, on every rank in the same step
+        self.mesh = mesh = Mesh.create(recipe.parallel, device)
         self.description = run.description(teacher)
         shape, layout = teacher.record.run.model if teacher else None, recipe.parallel
         self.spec = spec = model_spec(recipe, run.model, run.mixture.seq_len, shape)
-        self.speed = settled(recipe.speed, mesh.device, run.dtype, [run.model, shape or run.model])
+        self.speed = resolve_backends(recipe.speed, mesh.device, run.dtype, [run.model, shape or run.model])
         corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
-        split = spec.cost.split(mesh.route, layout.split)
-        self.stage = Stage(spec, self.speed, mesh.route, split, mesh.tensor, layout.sequence, corpus)
-        self.frozen: list[Piece] = []  # this rank's part of a frozen backbone as it came, before any rounding to bf16
+        split = spec.cost.split(mesh.pipeline, layout.split)
+        self.stage = Stage(spec, self.speed, mesh.pipeline, split, mesh.tensor, layout.sequence, corpus)
+        self.frozen: list[TensorShard] = []  # our part of a frozen backbone, before any rounding to bf16
         fill = self._filler(teacher, resume)
         self.engine = Engine(self.stage, mesh, recipe.train, recipe.optimizer, layout.zero, fill)
+        self.batches = BatchLoader(
+            run.mixture, run.order(), mesh, spec, recipe.train, run.last_step, recipe.data.reverse
+        )
+        self.skipper = SpikeSkipper(recipe.train)
         if resume is not None:
             self._restore(resume)
-        self.feed = Feed(run, mesh, spec.teacher_dim * spec.stored_states)
-        self.skipping = Skipping(recipe.train)
-        if resume is not None:
-            self.skipping = Skipping(recipe.train, resume.record.recent_norms, resume.record.skipped_in_a_row)
-        self.tasks = Tasks(run, mesh.device)
-        self.saver = Saver(recipe, dist.get_rank(), dist.get_world_size())
+            self.skipper = SpikeSkipper(recipe.train, resume.record.recent_norms, resume.record.skipped_in_a_row)
 
-    def step(self, step: int) -> Metrics:
-        self.saver.check()
+    def train_step(self) -> Metrics:
+        step = self.step = self.step + 1
         lr = learning_rate(self.run.recipe.optimizer, step, self.run.last_step)
-        micro_batches, tally = self.feed.train(step), Tally()
-        grad_norm = self.engine.train(micro_batches, step, tally, lr, self.skipping.limit)
-        skipped = {"skipped": True} if self.skipping.skipped(grad_norm) else {}
-        return self._metrics(tally, step) | {"grad_norm": grad_norm, "lr": lr, **skipped}
+        micro_batches, accumulator = self.batches.train(step), LossAccumulator()
+        grad_norm = self.engine.train(micro_batches, step, accumulator, lr, self.skipper.limit)
+        skipped = {"skipped": True} if self.skipper.skipped(grad_norm) else {}
+        position = {"step": step, "tokens": step * self.run.step_tokens}
+        return position | self._metrics(accumulator) | {"grad_norm": grad_norm, "lr": lr, **skipped}
 
-    def validate(self, step: int) -> Metrics:
+    def is_due(self, every: int) -> bool:
+        """Say whether this step is the last, or a multiple of `every` where that is not 0."""
+        return self.step == self.run.last_step or (every > 0 and self.step % every == 0)
+
+    def validate(self) -> Metrics:
         """Each source by itself and, under `val/`, their mean by weight."""
         by_source = {}
         for number, source in enumerate(self.run.mixture.sources):
             if source.val:
-                tally = Tally(diagnose=True)
+                accumulator = LossAccumulator(diagnose=True)
                 for batch in range(math.ceil(len(source.val) / self.run.recipe.train.global_batch)):
                     # Counted from 0, not by the step, so that an objective's random draws repeat at each validation.
-                    self.engine.evaluate(self.feed.validation(number, batch), batch, tally)
-                by_source[source.name] = (source.share, self._metrics(tally, step))
+                    self.engine.evaluate(self.batches.validation(number, batch), batch, accumulator)
+                by_source[source.name] = (source.share, self._metrics(accumulator))
         metrics: Metrics = {}
         for name, (share, figures) in by_source.items():
             share /= sum(each for each, _ in by_source.values())
@@ -84,33 +84,30 @@ class Trainer:
                 metrics[f"val/{key}"] = metrics.get(f"val/{key}", 0) + share * value
                 if len(self.run.mixture.sources) > 1:
                     metrics[f"val/source/{name}/{key}"] = value
-        return metrics | self.tasks.metrics(
-            chain(self.engine.optimizer.pieces(copies=False), self.frozen, self._untrained(False)), step
-        )
+        return metrics
 
     def compile_validation(self) -> None:
         """Run one batch of it now, so that a compiler's failure or delay does not come hours into the run."""
         sources = [number for number, source in enumerate(self.run.mixture.sources) if source.val]
         if sources and self.speed.compile:
-            self.engine.evaluate(self.feed.validation(sources[0], 0), 0, Tally(diagnose=True))
+            self.engine.evaluate(self.batches.validation(sources[0], 0), 0, LossAccumulator(diagnose=True))
 
-    def save(self, step: int) -> None:
-        """The files are written while training goes on."""
-        record = Record(
-            step=step,
+    def shards(self) -> list[TensorShard]:
+        """List views of all that this rank saves. Each element of the model is on just one rank."""
+        return [*self.engine.optimizer.shards(copies=False), *self.frozen, *self._untrained(copies=False)]
+
+    def metadata(self) -> CheckpointMetadata:
+        return CheckpointMetadata(
+            step=self.step,
             updates=self.engine.optimizer.updates,
             run=self.description,
             files={},
-            recent_norms=list(self.skipping.recent_norms),
-            skipped_in_a_row=self.skipping.in_a_row,
+            recent_norms=list(self.skipper.recent_norms),
+            skipped_in_a_row=self.skipper.in_a_row,
         )
-        self.saver.start(record, [*self.engine.optimizer.pieces(copies=False), *self.frozen, *self._untrained(False)])
 
     def close(self) -> None:
-        """Once this returns, on any rank, the last checkpoint is published."""
-        self.saver.wait()
-        dist.barrier()
-        self.feed.close()
+        self.batches.close()
         self.engine.close()
 
     def _filler(self, teacher: Checkpoint | None, resume: Checkpoint | None) -> Callable[[Unit], None]:
@@ -129,7 +126,7 @@ class Trainer:
                 for place in placements(unit.module, WEIGHT + unit.name) if recipe.model.frozen else ():
                     if self._saves(place):
                         values = place.parameter.data.to(getattr(torch, self.description.export_dtype))
-                        self.frozen.append(Piece(place.name, place.full_shape, place.offset, values))
+                        self.frozen.append(TensorShard(place.name, place.full_shape, place.offset, values))
 
         return fill
 
@@ -137,27 +134,27 @@ class Trainer:
         """Say whether this rank is the one that saves a parameter which the optimizer does not hold."""
         return self.mesh.data.rank == 0 and (place.sharded or self.mesh.tensor.rank == 0)
 
-    def _untrained(self, copies: bool) -> Iterator[Piece]:
+    def _untrained(self, copies: bool) -> Iterator[TensorShard]:
         """The objectives' parameters that get no gradient, and so are unknown to the optimizer."""
         for place in placements(self.stage.objectives, f"{WEIGHT}objectives") if self.mesh.last else ():
             if not place.parameter.requires_grad and (copies or self._saves(place)):
-                yield Piece(place.name, place.full_shape, place.offset, place.parameter.data)
+                yield TensorShard(place.name, place.full_shape, place.offset, place.parameter.data)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         tensors = checkpoint.tensors()
-        untrained = [piece for piece in self._untrained(copies=True) if piece.name in tensors.tensors]
-        for piece in [*self.engine.optimizer.pieces(copies=True), *untrained]:
-            tensors.require(piece.name, piece.full_shape)
-            tensors.read_into(piece.name, piece.offset, piece.values)
-        self.engine.optimizer.adopt_pieces(checkpoint.record.updates)
+        untrained = [shard for shard in self._untrained(copies=True) if shard.name in tensors.tensors]
+        for shard in [*self.engine.optimizer.shards(copies=True), *untrained]:
+            tensors.require(shard.name, shard.full_shape)
+            tensors.read_into(shard.name, shard.offset, shard.values)
+        self.engine.optimizer.adopt_shards(checkpoint.record.updates)
 
-    def _metrics(self, tally: Tally, step: int) -> Metrics:
-        metrics = None
+    def _metrics(self, accumulator: LossAccumulator) -> Metrics:
+        metrics, step = None, self.step
         if self.mesh.last:
             objectives = self.stage.objectives
-            metrics = tally.metrics(objectives.weights(tally.counts, step), self.mesh.data.reduce_)
+            metrics = accumulator.metrics(objectives.weights(accumulator.counts, step), self.mesh.data.reduce_)
             for name, objective in objectives.members().items():
-                if objective.config.schedule and not tally.diagnose:
+                if objective.config.schedule and not accumulator.diagnose:
                     metrics[f"weight/{name}"] = objective.config.weight_at(step)
         return self.mesh.from_last_stage(metrics)
 

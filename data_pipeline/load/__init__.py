@@ -1,0 +1,1 @@
+"""Turns shards into each step's rows."""

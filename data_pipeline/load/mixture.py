@@ -1,0 +1,117 @@
+"""The data of one run: its datasets, the part of each that it may use, and how much it did use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from .dataset import Dataset
+from .order import Order, Ranges, Subset
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    dataset: Dataset
+    share: float  # of the rows drawn
+    train: Subset
+    val: list[int]
+    states: Mapping[str, Path] | None = None  # by split, a teacher's stored states for those rows
+
+    def rows(self, split: str) -> Subset | list[int]:
+        return self.train if split == "train" else self.val
+
+
+@dataclass(frozen=True)
+class Usage:
+    tokens: int
+    unique_tokens: int
+    epochs: float
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sources: list[Source]
+
+    @classmethod
+    def of(
+        cls,
+        datasets: Mapping[str, tuple[Dataset, float]],
+        unique_tokens: int | None = None,
+        subset_seed: int = 0,
+        val_rows: int = 0,
+    ) -> "Mixture":
+        """From each source's dataset and weight. The budget of unique tokens is shared by weight."""
+        first, _ = next(iter(datasets.values()))
+        total = sum(weight for _, weight in datasets.values())
+        sources = []
+        # Sorted, so that the order in which a recipe lists its sources changes nothing.
+        for name, (dataset, weight) in sorted(datasets.items()):
+            _check_alike(dataset, first)
+            manifest = dataset.manifest
+            budget = None if unique_tokens is None else round(unique_tokens * weight / total)
+            train = Subset(
+                manifest.splits["train"].rows, manifest.rows_per_shard, _rows_in(budget, dataset), subset_seed
+            )
+            held_out = manifest.splits["val"].rows
+            taken = min(val_rows, held_out)
+            val = [index * held_out // taken for index in range(taken)]
+            sources.append(Source(name, dataset, weight / total, train, val))
+        return cls(sources)
+
+    @property
+    def seq_len(self) -> int:
+        return self.sources[0].dataset.manifest.seq_len
+
+    @property
+    def rows(self) -> int:
+        """In an epoch."""
+        return sum(len(source.train) for source in self.sources)
+
+    def commonest_tokens(self, count: int) -> list[int]:
+        counts = [source.dataset.frequencies().tokens for source in self.sources]
+        shares = np.array([source.share / each.sum() for source, each in zip(self.sources, counts, strict=True)])
+        return np.argsort(-(shares @ np.stack(counts)), kind="stable")[:count].tolist()
+
+    def order(self, global_batch: int, seed: int, skipped: Ranges = ()) -> Order:
+        return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed, skipped)
+
+    def usage(self, order: Order, steps: int) -> dict[str, Usage]:
+        """What the first `steps` steps take from each source. Tokens are whole rows, less a whole dataset's padding."""
+        usage = {}
+        for number, source in enumerate(self.sources):
+            drawn, distinct = order.usage(number, steps)
+            counts = source.dataset.manifest.splits["train"]
+            unique = counts.tokens if distinct == counts.rows else distinct * self.seq_len
+            usage[source.name] = Usage(drawn * self.seq_len, unique, drawn / len(source.train))
+        return usage
+
+
+def _check_alike(dataset: Dataset, first: Dataset) -> None:
+    ours, theirs = dataset.manifest, first.manifest
+    if ours.tokenizer.fingerprint != theirs.tokenizer.fingerprint:
+        raise InputError(
+            f"dataset {dataset.location} was made with another tokenizer than {first.location}; prepare both with one"
+        )
+    if ours.seq_len != theirs.seq_len:
+        raise InputError(
+            f"dataset {dataset.location} has rows of {ours.seq_len} tokens and {first.location} of {theirs.seq_len}; "
+            "prepare both with one --seq-len"
+        )
+
+
+def _rows_in(budget: int | None, dataset: Dataset) -> int:
+    counts, seq_len = dataset.manifest.splits["train"], dataset.manifest.seq_len
+    if budget is None or counts.tokens == budget:
+        return counts.rows
+    if budget > counts.rows * seq_len:
+        raise InputError(
+            f"data.unique_tokens: {budget:,} are asked of {dataset.location}, which has {counts.tokens:,}; lower it"
+        )
+    if budget < seq_len:
+        raise InputError(
+            f"data.unique_tokens: {dataset.location} gets {budget}, less than a row of {seq_len}; raise it"
+        )
+    return budget // seq_len

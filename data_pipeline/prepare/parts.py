@@ -1,0 +1,152 @@
+"""The first pass of `data prepare`: one unit of a source -> its stream of tokens, on disk, resumable at any point."""
+
+import os
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+
+from ..atomic import sync, write_file
+from ..manifest import SPLITS
+from ..rows import Ints
+from ..tokenizer import Tokenizer
+
+BATCH_CHARACTERS = 1 << 18
+SAVE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A batch of documents, each as BOS text EOS."""
+
+    read: int  # empty documents included
+    tokens: dict[str, Ints]  # by split, end to end
+    lengths: dict[str, Ints]
+    ids: Ints  # the distinct tokens of the training documents,
+    counts: Ints  # [2, ids]: how often each occurs, and in how many documents
+
+
+def batches(documents: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in documents:
+        batch.append(text)
+        size += len(text) + 1
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def split_of(text: str, val_fraction: float) -> str:
+    """By the text's hash, so that copies of a document land on one side."""
+    return "val" if xxhash.xxh64_intdigest(text.encode()) < val_fraction * 2**64 else "train"
+
+
+@cache
+def _load_once(folder: Path) -> Tokenizer:
+    return Tokenizer.from_saved(folder)
+
+
+def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[str]) -> Encoded:
+    """Runs in a worker."""
+    tokenizer = _load_once(tokenizer_folder)
+    kept = [text for text in texts if text]
+    documents: dict[str, list[bytes]] = {split: [] for split in SPLITS}
+    for text, text_ids in zip(kept, tokenizer.encode(kept), strict=True):
+        # Of the ways from Python's integers to an array, this is the quickest.
+        packed = struct.pack(f"{len(text_ids) + 2}I", tokenizer.bos, *text_ids, tokenizer.eos)
+        documents[split_of(text, val_fraction)].append(packed)
+    tokens = {split: np.frombuffer(b"".join(each), np.uint32).astype(dtype) for split, each in documents.items()}
+    lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) // 4 for split, each in documents.items()}
+
+    owners = np.repeat(np.arange(len(lengths["train"])), lengths["train"])
+    pairs = np.unique(owners << 32 | tokens["train"])
+    counts = np.stack([np.bincount(tokens["train"]), np.bincount(pairs & 0xFFFFFFFF)])
+    ids = np.flatnonzero(counts[0])
+    return Encoded(len(texts), tokens, lengths, ids, counts[:, ids])
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One split of a part: its tokens, and the offset at which each document ends."""
+
+    stem: Path
+    dtype: str
+    tokens: int
+    documents: int
+
+    def read(self, start: int, stop: int) -> Ints:
+        offset = start * np.dtype(self.dtype).itemsize
+        return np.fromfile(self.stem.with_suffix(".tokens"), self.dtype, stop - start, offset=offset)
+
+    def ends(self, start: int, stop: int) -> Ints:
+        """The ends after `start` and up to `stop`, counted from `start`."""
+        ends = np.memmap(self.stem.with_suffix(".ends"), np.int64, "r", shape=self.documents)
+        first, last = ends.searchsorted([start, stop], "right")
+        return np.array(ends[first:last]) - start
+
+
+class Part:
+    """Files that only grow, and a record of how much of them is valid."""
+
+    def __init__(self, folder: Path, dtype: str, vocab_size: int) -> None:
+        self.folder = folder
+        self.dtype = dtype
+        self.read = 0
+        self.finished = False
+        self.sizes: NDArray[np.int64] = np.zeros((len(SPLITS), 2), np.int64)  # tokens and documents of each split
+        self.counts: NDArray[np.int64] = np.zeros((2, vocab_size), np.int64)
+        if (folder / "progress").exists():
+            saved = safetensors.numpy.load((folder / "progress").read_bytes())
+            self.read, self.finished = int(saved["state"][0]), bool(saved["state"][1])
+            self.sizes, self.counts = saved["sizes"].copy(), saved["counts"].copy()
+
+    @property
+    def empty_documents(self) -> int:
+        return self.read - int(self.sizes[:, 1].sum())
+
+    def stream(self, split: str) -> Stream:
+        tokens, documents = self.sizes[SPLITS.index(split)].tolist()
+        return Stream(self.folder / split, self.dtype, tokens, documents)
+
+    def extend(self, encoded: Iterable[Encoded]) -> Iterator[int]:
+        """Append the rest of the unit, and yield each batch's number of tokens."""
+        for split, (tokens, documents) in zip(SPLITS, self.sizes, strict=True):
+            for kind, size in (("tokens", tokens * np.dtype(self.dtype).itemsize), ("ends", documents * 8)):
+                (self.folder / f"{split}.{kind}").touch()
+                os.truncate(self.folder / f"{split}.{kind}", size)
+        saved_at = 0.0
+        for batch in encoded:
+            self._append(batch)
+            if time.monotonic() > saved_at + SAVE_SECONDS:
+                self._save()
+                saved_at = time.monotonic()
+            yield sum(map(len, batch.tokens.values()))
+        self.finished = True
+        self._save()
+
+    def _append(self, batch: Encoded) -> None:
+        for split, sizes in zip(SPLITS, self.sizes, strict=True):
+            ends = sizes[0] + np.cumsum(batch.lengths[split])
+            for kind, array in (("tokens", batch.tokens[split]), ("ends", ends)):
+                with (self.folder / f"{split}.{kind}").open("ab") as file:
+                    file.write(array.tobytes())
+            sizes += (len(batch.tokens[split]), len(ends))
+        self.counts[:, batch.ids] += batch.counts
+        self.read += batch.read
+
+    def _save(self) -> None:
+        for split in SPLITS:
+            sync(self.folder / f"{split}.tokens")
+            sync(self.folder / f"{split}.ends")
+        record = {"state": np.array([self.read, self.finished]), "sizes": self.sizes, "counts": self.counts}
+        write_file(self.folder / "progress", safetensors.numpy.save(record))

@@ -1,0 +1,181 @@
+"""What users name as a source -> units of work that yield documents, in a fixed order."""
+
+import glob
+import os
+import re
+import sysconfig
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..manifest import checksum
+from .formats import ReadOptions, format_of, read_file, text_of
+
+HUB_PREFIX = "hf:"
+STDLIB = "python-stdlib"
+UNIT_BYTES = 64 << 20  # small files are grouped up to this size
+
+
+@dataclass(frozen=True)
+class FileUnit:
+    paths: tuple[Path, ...]
+    options: ReadOptions
+
+    def documents(self) -> Iterator[str]:
+        for path in self.paths:
+            yield from read_file(path, self.options)
+
+    def signature(self) -> str:
+        """Changes when the documents may have."""
+        return repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.paths])
+
+
+@dataclass(frozen=True)
+class HubUnit:
+    name: str
+    stream: Any  # a datasets.IterableDataset
+    index: int
+    options: ReadOptions
+    version: str  # of the whole dataset
+    files: list[str]  # all of the dataset's
+    file: str | None = None  # its URL, if it is of a kind whose text `datasets` would change
+
+    def documents(self) -> Iterator[str]:
+        where = f"{self.name}, file {self.index + 1}"
+        try:
+            yield from self._download(self.file) if self.file else self._stream(where)
+        except (OSError, ValueError, TypeError) as error:  # pyarrow's errors are of these kinds too
+            raise InputError(f"{where} cannot be read: {' '.join(str(error).split())}") from None
+
+    def signature(self) -> str:
+        return repr((self.name, self.index, self.version))
+
+    def _stream(self, where: str) -> Iterator[str]:
+        for number, record in enumerate(self.stream.shard(self.stream.num_shards, self.index), 1):
+            yield text_of(record, self.options.column, f"{where}, row {number}")
+
+    def _download(self, url: str) -> Iterator[str]:
+        from fsspec.core import url_to_fs
+
+        system, name = url_to_fs(url)
+        with tempfile.TemporaryDirectory() as folder:
+            system.get_file(name, str(path := Path(folder) / Path(name).name))
+            try:
+                yield from read_file(path, self.options)
+            except InputError as error:
+                raise InputError(str(error).replace(str(path), url)) from None
+
+
+Unit = FileUnit | HubUnit
+
+
+def stored_bytes(units: Sequence[Unit]) -> int:
+    from fsspec.core import url_to_fs
+
+    urls = [url for unit in units if isinstance(unit, HubUnit) and unit.index == 0 for url in unit.files]
+    local = sum(path.stat().st_size for unit in units if isinstance(unit, FileUnit) for path in unit.paths)
+    return local + sum(system.size(name) for system, name in map(url_to_fs, urls))
+
+
+def describe(units: Sequence[Unit]) -> str:
+    """So that a file which is read as the wrong kind does not go unnoticed."""
+    kinds = Counter("from the hub" for unit in units if isinstance(unit, HubUnit))
+    for unit in units:
+        if isinstance(unit, FileUnit):
+            kinds.update(
+                f"as {format_of(path, unit.options)}" if path.stat().st_size else "empty" for path in unit.paths
+            )
+    return f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
+
+
+def find_units(
+    sources: Sequence[str], options: ReadOptions, exclude: Path | None = None, revisions: dict[str, str] | None = None
+) -> list[Unit]:
+    """`exclude` is the output folder, which may lie inside a source. `revisions` pins hub sources; new ones join."""
+    units: list[Unit] = []
+    seen: set[Path] = set()
+    for source in sources:
+        if source.startswith(HUB_PREFIX):
+            if sources.count(source) > 1:
+                raise InputError(f"{source} is named twice, which would repeat its documents; name it once")
+            units += _hub_units(source, options, {} if revisions is None else revisions)
+            continue
+        paths = _stdlib_files() if source == STDLIB else _local_files(source, options, exclude)
+        for path in paths:
+            if path.resolve() in seen:
+                raise InputError(f"{path} is named twice, which would repeat its documents; name each file once")
+            seen.add(path.resolve())
+        units += _grouped(paths, options)
+    return units
+
+
+def _grouped(paths: list[Path], options: ReadOptions) -> Iterator[FileUnit]:
+    group: list[Path] = []
+    size = 0
+    for path in paths:
+        if group and size + path.stat().st_size > UNIT_BYTES:
+            yield FileUnit(tuple(group), options)
+            group, size = [], 0
+        group.append(path)
+        size += path.stat().st_size
+    yield FileUnit(tuple(group), options)
+
+
+def _local_files(source: str, options: ReadOptions, exclude: Path | None) -> list[Path]:
+    named = Path(source).expanduser()
+    if named.is_file():
+        return [named]
+    if named.exists() and not named.is_dir():
+        raise InputError(f"{source} is a pipe or a device, which cannot be resumed; save it to a file first")
+    pattern = f"{glob.escape(str(named))}{os.sep}**" if named.is_dir() else str(named)
+    # Unlike pathlib's, this glob leaves hidden files out.
+    found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    for path in found:
+        if not os.access(path, os.R_OK):
+            raise InputError(f"{path} cannot be read: it is a broken link, or you lack permission; mend or move it")
+    paths = [path for path in found if path.is_file()]
+    if exclude is not None:
+        paths = [path for path in paths if not path.resolve().is_relative_to(exclude.resolve())]
+    if not paths:
+        advice = "in a pattern, write [ as [[]" if "[" in source else "for a hub dataset, write hf:NAME"
+        raise InputError(f"{source}: no such file, and no files found under it ({advice})")
+    kinds = {format_of(path, options) == "text": path for path in paths}
+    if len(kinds) > 1:
+        raise InputError(
+            f"{source} holds both tables ({kinds[False].name}) and other files ({kinds[True].name}); choose with a "
+            f"pattern such as '{kinds[False].parent}/*{kinds[False].suffix}', or read all as text with --format text"
+        )
+    return paths
+
+
+def _stdlib_files() -> list[Path]:
+    root = Path(sysconfig.get_path("stdlib"))
+    # Tests are absent from some builds, and hold files that are mis-encoded on purpose.
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+    folders = [folder for folder in root.iterdir() if folder.is_dir() and folder.name not in left_out]
+    paths = [*root.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))]
+    return sorted(path for path in paths if not left_out & set(path.relative_to(root).parts) and not path.is_symlink())
+
+
+def _hub_units(source: str, options: ReadOptions, revisions: dict[str, str]) -> list[HubUnit]:
+    import datasets
+
+    name = source.removeprefix(HUB_PREFIX)
+    try:
+        builder = datasets.load_dataset_builder(name, options.hub_config, revision=revisions.get(source))
+        stream = builder.as_streaming_dataset(options.hub_split)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{source} cannot be opened: {' '.join(str(error).split())}") from None
+    config = builder.config
+    files = list((config.data_files or {}).get(options.hub_split, []))  # on the hub, their URLs name the revision
+    if files and (revision := re.search(r"@([0-9a-f]{40})/", files[0])):
+        revisions[source] = revision[1]
+    version = checksum(repr((files, stream.num_shards)).encode())
+    plain = getattr(config, "field", None) is None and getattr(config, "sep", ",") in (",", "\t")
+    if files and plain and all(format_of(Path(file), options) not in ("text", "parquet") for file in files):
+        return [HubUnit(source, None, index, options, version, files, file) for index, file in enumerate(files)]
+    return [HubUnit(source, stream, index, options, version, files) for index in range(stream.num_shards)]

@@ -1,0 +1,1 @@
+"""Measures what a run's states hold."""

@@ -1,0 +1,130 @@
+"""A Hugging Face folder -> one of the harness's language models, on one device or spread over several."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from lm_eval.api.model import LM
+from lm_eval.api.registry import get_model
+
+from data_pipeline.errors import InputError
+from data_pipeline.processes import become_child_of
+from megatron_ext.checkpoint.export import ABOUT
+from megatron_ext.config.recipe import Evaluation
+from megatron_ext.launch.devices import chosen_devices
+
+
+def devices_for(settings: Evaluation) -> list[str]:
+    devices = chosen_devices(settings.device.split(",") if settings.device else [])
+    if settings.backend == "vllm" and not (find_spec("vllm") and "cpu" not in devices):
+        raise InputError("--backend: vllm needs a GPU and `pip install vllm`; or use hf")
+    return devices
+
+
+def precision_on(devices: list[str]) -> str:
+    return "float32" if "cpu" in devices else "auto"
+
+
+@contextmanager
+def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
+    """The folder's tokenizer decides on BOS, so that the ids are those of training."""
+    devices = devices_for(settings)
+    arguments = {"pretrained": str(folder), "dtype": precision_on(devices), "batch_size": settings.batch_size}
+    if settings.backend == "vllm":
+        if settings.device and settings.device != "cuda":
+            raise InputError("--device: vllm takes every visible GPU; set CUDA_VISIBLE_DEVICES instead")
+        yield _load("vllm", arguments | {"data_parallel_size": len(devices)})
+    elif len(devices) == 1:
+        yield _load("hf", arguments | {"device": devices[0]})
+    else:
+        spread = DataParallelLM([arguments | {"device": device} for device in devices])
+        try:
+            yield spread
+        finally:
+            for worker in spread.workers:
+                worker.kill()
+
+
+def _load(backend: str, arguments: dict[str, Any]) -> Any:
+    class Model(get_model(backend)):  # type: ignore[misc]
+        def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+            """The harness adds a BOS itself. A second would be a target, as it never was for us."""
+            ours = copy(self)
+            if (Path(arguments["pretrained"]) / ABOUT).exists():
+                ours.add_bos_token = False
+            return super(Model, ours).loglikelihood_rolling(requests, disable_tqdm)
+
+        def sample(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
+            """Decode in context: by itself, a continuation can lose its first space, and so its indentation."""
+            anchor, decode = self.tokenizer.encode("a", add_special_tokens=False), self.tokenizer.decode
+
+            def in_context(tokens: int | list[int], skip_special_tokens: bool = True) -> str:
+                tokens = tokens if isinstance(tokens, list) else [tokens]
+                return decode(anchor + tokens, skip_special_tokens=skip_special_tokens)[len(decode(anchor)) :]
+
+            (ours := copy(self)).tok_decode = in_context
+            return ours.generate_until(requests, disable_tqdm)
+
+    return Model(**arguments)
+
+
+class DataParallelLM(LM):  # type: ignore[misc]
+    """Deals each list of requests out to one process for each device."""
+
+    def __init__(self, arguments: list[dict[str, Any]]) -> None:
+        from transformers import AutoTokenizer
+
+        super().__init__()
+        context = multiprocessing.get_context("spawn")
+        self.tok_encode = AutoTokenizer.from_pretrained(arguments[0]["pretrained"]).encode
+        self.pipes, self.workers = [], []
+        for each in arguments:
+            ours, theirs = context.Pipe()
+            self.workers.append(context.Process(target=_serve, args=(theirs, each, os.getpid()), daemon=True))
+            self.workers[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+        self.max_length = self._answers()[0]
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        return self._deal("loglikelihood", requests)
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
+        return self._deal("loglikelihood_rolling", requests)
+
+    def generate_until(self, requests: list[Any]) -> list[Any]:
+        return self._deal("generate_until", requests)
+
+    def sample(self, requests: list[Any]) -> list[Any]:
+        return self._deal("sample", requests, quiet=True)
+
+    def _deal(self, method: str, requests: list[Any], quiet: bool = False) -> list[Any]:
+        results, count = [None] * len(requests), len(self.pipes)
+        for number, pipe in enumerate(self.pipes):
+            pipe.send((method, requests[number::count], int(torch.randint(2**31, ())), quiet or number > 0))
+        for number, answers in enumerate(self._answers()):
+            results[number::count] = answers
+        return results
+
+    def _answers(self) -> list[Any]:
+        try:
+            return [pipe.recv() for pipe in self.pipes]
+        except (EOFError, ConnectionError):
+            raise InputError("a device's process failed; its error, if any, is above") from None
+
+
+def _serve(pipe: Connection, arguments: dict[str, Any], parent: int) -> None:
+    become_child_of(parent)
+    lm = _load("hf", arguments)
+    pipe.send(lm.max_length)
+    while True:
+        method, requests, seed, quiet = pipe.recv()
+        torch.manual_seed(seed)
+        pipe.send(getattr(lm, method)(requests, disable_tqdm=quiet) if requests else [])

@@ -1,0 +1,94 @@
+"""Runs generated Python in bubblewrap: no network, no user's files, and one process with bounded time and memory."""
+
+import platform
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+
+from data_pipeline.errors import InputError
+
+PASSED = 42  # not 0, which a program could reach by leaving before its tests
+SCRATCH_BYTES = 64 << 20
+# By machine: the kernel's name for it, and the calls that start a process or take memory outside the address space.
+REFUSED_CALLS = {
+    "x86_64": (0xC000003E, {"clone": 56, "fork": 57, "vfork": 58, "clone3": 435, "shmget": 29, "memfd_create": 319}),
+    "aarch64": (0xC00000B7, {"clone": 220, "clone3": 435, "shmget": 194, "memfd_create": 279}),
+}
+RUNNER = f"""
+import os, resource, sys
+for name, limit in zip(("CPU", "AS", "NOFILE", "CORE"), (*map(int, sys.argv[1:]), 64, 0)):
+    resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
+sys.path.append("/packages")
+leave, program = os._exit, sys.stdin.read()
+try:
+    exec(program, {{"__name__": "solution"}})
+except BaseException:
+    leave(1)
+leave({PASSED})
+"""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    seconds: int  # of CPU time; three times as many may pass on the clock
+    memory_bytes: int = 2 << 30
+
+    def check(self) -> None:
+        """Otherwise a sandbox that cannot start would pass for a model that solves nothing."""
+        advice = "install bubblewrap 0.8 or later (`apt install bubblewrap`, or from conda-forge)"
+        if shutil.which("bwrap") is None:
+            raise InputError(f"generated code runs only in a sandbox, and there is none; {advice}")
+        if platform.machine() not in REFUSED_CALLS:
+            raise InputError(f"the sandbox for generated code does not support {platform.machine()}")
+        if (done := self._run("import numpy", subprocess.PIPE)).returncode != PASSED:
+            cause = " ".join(done.stderr.decode().split()) or f"status {done.returncode}"
+            raise InputError(f"the sandbox cannot start ({cause}); {advice}, and allow user namespaces")
+
+    def passes(self, program: str) -> bool:
+        try:
+            return self._run(program, subprocess.DEVNULL).returncode == PASSED
+        except subprocess.TimeoutExpired:
+            return False
+
+    def _run(self, program: str, errors: int) -> subprocess.CompletedProcess[bytes]:
+        python, packages = Path(sys.executable).resolve(), Path(numpy.__file__).parent.parent
+        visible = {str(path): str(path) for path in ("/usr/lib", "/usr/lib64", "/lib", "/lib64", python)}
+        visible |= {f"{sys.base_prefix}/lib": f"{sys.base_prefix}/lib"}
+        visible |= {str(packages / name): f"/packages/{name}" for name in ("numpy", "numpy.libs")}  # for HumanEval+
+        with tempfile.TemporaryFile() as rules:
+            rules.write(_call_filter())
+            rules.seek(0)
+            command = [
+                *("bwrap", "--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
+                *("--die-with-parent", "--new-session"),
+                *(word for source, target in visible.items() for word in ("--ro-bind-try", source, target)),
+                *("--dev", "/dev", "--size", str(SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+                *("--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(rules.fileno()), "--clearenv"),
+                *("--setenv", "OPENBLAS_NUM_THREADS", "1", "--setenv", "PYTHONHASHSEED", "0"),
+                *("--setenv", "LD_LIBRARY_PATH", f"{sys.base_prefix}/lib"),
+                *(str(python), "-S", "-X", "utf8", "-c", RUNNER, str(self.seconds), str(self.memory_bytes)),
+            ]
+            return subprocess.run(
+                command,
+                input=program.encode(errors="replace"),
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                timeout=3 * self.seconds,
+                pass_fds=[rules.fileno()],
+            )
+
+
+def _call_filter() -> bytes:
+    """A seccomp program. RLIMIT_NPROC would not do: it does not bind root, and it multiplies the limit on memory."""
+    machine, calls = REFUSED_CALLS[platform.machine()]
+    load, if_equal, if_at_least, answer, allow, refuse = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000, 0x00050001
+    steps = [(load, 0, 0, 4), (if_equal, 1, 0, machine), (answer, 0, 0, refuse), (load, 0, 0, 0)]
+    for test, number in [(if_at_least, 1 << 30), *((if_equal, number) for number in calls.values())]:  # first, x32's
+        steps += [(test, 0, 1, number), (answer, 0, 0, refuse)]
+    return b"".join(struct.pack("HBBI", *step) for step in [*steps, (answer, 0, 0, allow)])

@@ -1,0 +1,56 @@
+"""Runs `foresight eval`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from tabulate import tabulate
+
+from data_pipeline.errors import InputError
+from megatron_ext.eval.benchmarks.scoring import evaluate_model, evaluate_waiting, prepare
+from megatron_ext.eval.benchmarks.tasks import load_benchmarks
+from megatron_ext.eval.models import Model
+from megatron_ext.eval.scores import Score
+
+from ..config.recipe import Evaluation, Recipe
+from ..config.section import parse_section
+from ..runs.directory import RunDirectory
+from .checks import evaluation_keys
+
+
+def evaluate(arguments: Namespace) -> None:
+    given = evaluation_keys(arguments)
+    for name in arguments.models if arguments.waiting else ():
+        for scores in evaluate_waiting(_waiting_recipe(Path(name)), given):
+            _show(scores)
+        print(f"No checkpoint of {name} waits any more.")
+    if arguments.waiting:
+        return
+    settings, models = parse_section(Evaluation, given), [Model.named(name) for name in arguments.models]
+    if arguments.fetch:
+        print(f"The data of {', '.join(each.name for each in load_benchmarks(settings))} is at hand.")
+        return
+    if arguments.out is None and (homeless := [model.name for model in models if model.run is None]):
+        raise InputError(f"--out is missing, and {homeless[0]} has no run to keep its results in")
+    benchmarks = prepare(settings)
+    _show([score for model in models for score in evaluate_model(model, benchmarks, settings, arguments.out)])
+
+
+def _waiting_recipe(path: Path) -> Recipe:
+    if path.is_file():  # the recipe that a submission pinned
+        recipe = RunDirectory(path.parent).recipe()
+    elif RunDirectory(path).exists:
+        recipe = RunDirectory(path).recipe().model_copy(update={"run_dir": str(path.resolve())})
+    else:
+        raise InputError(f"--waiting: {path} is no run")
+    if not recipe.evaluation.tasks:
+        raise InputError(f"--waiting: the recipe of {path} has no evaluation.tasks; evaluate it with --tasks instead")
+    return recipe
+
+
+def _show(scores: list[Score]) -> None:
+    rows = []
+    for score in scores:
+        task = score.task + (f", T = {score.settings['temperature']:g}" if "temperature" in score.settings else "")
+        shown = [key for key in score.metrics if not key.startswith("pass@") or key in ("pass@1", score.headline)]
+        rows += [(score.model, task, key, score.metrics[key]) for key in shown]
+    print(tabulate(rows, ["model", "task", "metric", "value"], floatfmt=".4f", disable_numparse=[0, 1, 2]), flush=True)

@@ -1,0 +1,70 @@
+"""Derives the teacher's recipe from its student's."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from data_pipeline.errors import InputError
+
+from .checks import TEACHER_SECTIONS
+from .loading import parse_recipe
+from .merging import Tree, merge
+from .recipe import Model, Recipe
+from .section import parse_section
+
+
+def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
+    """Return the student's recipe with NTP alone, from scratch, right to left, on the same ranks."""
+    tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from", "evaluation"})
+    tree["model"] |= {"init_from": None, "frozen": False}
+    tree["train"]["skip_batches"] = []
+    tree["parallel"]["split"] = None  # the student's allows for its objectives
+    tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
+    tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})
+    tree["run_dir"] = str(run_dir)
+    tree["seed"] = student.seed if student.teacher.seed is None else student.teacher.seed
+    tree["data"]["reverse"] = True
+    with about_teacher():
+        _fit_shape(tree, student)
+        _fit_layout(tree, student)
+        recipe = parse_recipe(tree)
+        if recipe.parallel.ranks != student.parallel.ranks:
+            raise InputError(f"parallel: dp x tp x pp must be the student's {student.parallel.ranks} ranks")
+    return recipe
+
+
+@contextmanager
+def about_teacher() -> Iterator[None]:
+    """Point a refusal's key at the `teacher` section."""
+    try:
+        yield
+    except InputError as error:
+        keyed = str(error).split(":")[0].split(".")[0] in TEACHER_SECTIONS
+        raise InputError(f"teacher.{error}" if keyed else f"teacher: {error}") from None
+
+
+def _fit_shape(tree: Tree, student: Recipe) -> None:
+    """The sizes that were not given follow those that were."""
+    given, theirs, ours = student.teacher.model, student.model, parse_section(Model, tree["model"], "model")
+    if "kv_heads" not in given:
+        tree["model"]["kv_heads"] = math.gcd(ours.heads, theirs.kv_heads)
+    if "ffn_dim" not in given:
+        tree["model"]["ffn_dim"] = -(-theirs.ffn_dim * ours.dim // theirs.dim)
+
+
+def _fit_layout(tree: Tree, student: Recipe) -> None:
+    """A teacher too shallow for the student's pipeline spends those ranks on data parallelism."""
+    plain = parse_section(Recipe, tree)
+    layout, given = plain.parallel, student.teacher.parallel
+    pp = layout.pp
+    if "schedule" not in given and (
+        layout.pipeline.stages > plain.model.layers or "global_batch" in student.teacher.train
+    ):
+        tree["parallel"]["schedule"] = "1f1b"
+    if "pp" not in given:
+        pp = max(n for n in range(1, pp + 1) if pp % n == 0 and n <= plain.model.layers)
+    dp = layout.replicas if "dp" in given else max(1, student.parallel.ranks // (pp * layout.tp))
+    tree["parallel"] |= {"dp": dp, "pp": pp}
+    if "micro_batch" not in student.teacher.train:
+        tree["train"]["micro_batch"] = math.gcd(plain.train.micro_batch, plain.train.global_batch // dp)

@@ -1,0 +1,1 @@
+"""Decides what is to be trained: teacher and student, branches, studies, and their data."""

@@ -1,0 +1,123 @@
+"""A recipe -> what is left to do for it. All of this happens, and may refuse, before any rank trains."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from data_pipeline.errors import InputError
+
+from ..checkpoint.recovery import newest_whole, recover
+from ..checkpoint.store import Checkpoint
+from ..config.merging import LENGTHS
+from ..config.recipe import Recipe
+from ..config.teacher import about_teacher
+from ..monitoring.progress import warn
+from ..runs.directory import RunDirectory
+from ..training.run import Run
+from .branch import parent_of, start_branch
+from .datasets import with_prepared_data
+from .stored_states import plan_states
+from .teacher import (
+    check_teacher_fits,
+    check_trained_teacher,
+    needs_teacher,
+    teacher_path,
+    teacher_recipe,
+    trained_teacher,
+)
+
+Phase = Literal["teacher", "student"]
+SUBSET_KEYS = ("data.path", "data.unique_tokens", "data.subset_seed")
+
+
+@dataclass(frozen=True)
+class Job:
+    student: Run
+    done: bool = False  # nothing is left to train
+    teacher: Checkpoint | None = None  # if it is trained already
+    teacher_phase: Run | None = None  # if it is not
+    only: Phase | None = None  # where to end; then nothing is exported
+
+
+def check_before_data(recipe: Recipe) -> None:
+    """The refusals that need no files but the recipe's, so that they come at once."""
+    RunDirectory(recipe.run_dir).check_usable()
+    if needs_teacher(recipe):
+        if recipe.data.reverse:
+            raise InputError("data.reverse: a reverse model cannot learn from a reverse teacher; turn one off")
+        if not teacher_path(recipe):
+            check_teacher_fits(teacher_recipe(recipe).model, recipe)
+
+
+def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
+    """For the holder of the run's lock, this also reads checkpoints in full, falls back, and starts a branch."""
+    student = Run.plan(recipe := with_prepared_data(recipe))
+    resumed = _resumed(student, claimed)
+    if resumed and resumed.record.step > student.last_step:
+        raise InputError(
+            f"train.steps: {student.directory.path} is at step {resumed.record.step}, past {student.last_step}; "
+            "raise it, or use a new run_dir"
+        )
+    parent = parent_of(student) if recipe.branch_from and not resumed else None
+    job = Job(student, done=resumed is not None and resumed.record.step == student.last_step)
+    if needs_teacher(recipe):
+        job = _with_teacher(job, start.record.run.teacher if (start := resumed or parent) else None, claimed)
+    if parent and claimed:
+        start_branch(student, parent, job.teacher)
+    return job
+
+
+def _resumed(run: Run, claimed: bool) -> Checkpoint | None:
+    checkpoint = recover(run.directory) if claimed else newest_whole(run.directory, contents=False)[0]
+    if checkpoint is not None:
+        run.check_resumes(checkpoint)
+    return checkpoint
+
+
+def _with_teacher(job: Job, pinned: str | None, claimed: bool) -> Job:
+    recipe = job.student.recipe
+    if path := teacher_path(recipe):
+        job = replace(job, teacher=trained_teacher(path, pinned, "teacher.path"))
+    else:
+        job = _with_own_teacher(job.student, job.done, pinned, claimed)
+    if job.teacher is not None:
+        check_trained_teacher(job.teacher, job.student)
+        if not (job.teacher.record.updates or pinned):
+            raise InputError(f"teacher.path: {job.teacher.folder} has never been updated; name a trained one")
+        if claimed and not job.done:
+            job.teacher.verify()
+    taught = job.teacher.record.run.experiment if job.teacher else job.teacher_phase.experiment()  # type: ignore[union-attr]
+    ours = job.student.experiment()
+    if recipe.data.unique_tokens and any(taught[key] != ours[key] for key in SUBSET_KEYS):
+        warn("the teacher has other data than the student's subset, so data.unique_tokens does not cap what is learnt")
+    if recipe.teacher.states == "stored" and not job.done:
+        width = job.teacher.record.run.model.dim if job.teacher else job.teacher_phase.model.dim  # type: ignore[union-attr]
+        plan_states(job.student, job.teacher, width)
+    return job
+
+
+def _with_own_teacher(student: Run, done: bool, pinned: str | None, claimed: bool) -> Job:
+    recipe = teacher_recipe(student.recipe)
+    with about_teacher():
+        teacher_phase = Run.plan(with_prepared_data(recipe))
+        if teacher_phase.tokenizer != student.tokenizer:
+            raise InputError("data.path: it was made with another tokenizer than the student's data; use the same")
+        if not (teacher_phase.last_step or pinned):
+            raise InputError("train.steps: an untrained teacher would be pinned for good; give it at least one")
+        # A teacher that a student has begun with cannot fall back.
+        latest = _resumed(teacher_phase, claimed and not pinned)
+    own_length = any(student.recipe.teacher.train.get(key) is not None for key in LENGTHS)
+    if (
+        latest
+        and own_length
+        and latest.record.step != teacher_phase.last_step
+        and (pinned or latest.record.step > teacher_phase.last_step)
+    ):
+        raise InputError(
+            f"teacher.train.steps: the teacher is pinned at step {latest.record.step}; undo this, or use a new run_dir"
+        )
+    if pinned:
+        return Job(student, done, trained_teacher(teacher_phase.directory.path, pinned, "teacher"))
+    # A length taken over from the student does not move a teacher that has finished, or that is past it.
+    if latest and (latest.record.step >= teacher_phase.last_step or (latest.finished and not own_length)):
+        return Job(student, teacher=latest)
+    return Job(student, teacher_phase=teacher_phase)

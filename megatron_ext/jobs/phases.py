@@ -1,0 +1,124 @@
+"""Runs a job: the teacher phase if there is one, then the student phase, then the export."""
+
+import gc
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from data_pipeline.errors import InputError, Stopped
+
+from ..checkpoint.export import export_run
+from ..checkpoint.store import Checkpoint
+from ..config.recipe import Recipe
+from ..engine.backends import check_backends
+from ..engine.spec import dtype_of
+from ..launch.local import LocalRanks
+from ..launch.stopping import StopRequest
+from ..launch.watchdog import Watchdog
+from ..launch.world import RankInfo, join
+from ..monitoring.progress import say
+from ..parallel.mesh import on_rank_zero
+from ..runs.directory import RunDirectory
+from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
+from ..training.loop import Callback, train
+from ..training.run import Run
+from ..training.trainer import Trainer
+from .job import Job, Phase, check_before_data, plan_job
+from .stored_states import with_stored_states
+
+
+def train_job(
+    recipe: Recipe, callbacks: Sequence[Callback], ranks: LocalRanks | RankInfo, began: float, only: Phase | None = None
+) -> Job:
+    """Do what is left, on local ranks or as one of a launcher's. `train.max_minutes` counts from `began`."""
+    check_before_data(recipe)
+    layout, hang_minutes = recipe.parallel, recipe.train.hang_minutes
+    check_backends(recipe.speed, layout.device, dtype_of(recipe.train.precision))
+    deadline = recipe.train.max_minutes and began + 60 * recipe.train.max_minutes
+    with ExitStack() as held:
+        if isinstance(ranks, LocalRanks):
+            job = _claim_and_plan(recipe, callbacks, only, held)
+            if not job.done:
+                ranks.run(partial(run_phases, job, callbacks), layout.ranks, layout.device, hang_minutes, deadline)
+        else:
+            stop, device = StopRequest(deadline), join(ranks, layout.device, hang_minutes)
+            job = on_rank_zero(partial(_claim_and_plan, recipe, callbacks, only, held), shared=InputError)
+            _as_one_rank(job, callbacks, device, stop)
+        if not only and (isinstance(ranks, LocalRanks) or ranks.rank == 0):
+            export_run(job.student.directory)
+            for callback in callbacks:
+                callback.after_job(recipe)
+    return job
+
+
+def run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, stop: StopRequest) -> None:
+    """Train what is left of a job. Every rank must call this."""
+    student, teacher = job.student, job.teacher
+    if job.teacher_phase is not None:
+        teacher = _run_phase(job.teacher_phase, "teacher", callbacks, device, stop)
+        if job.only == "teacher":
+            return
+        on_rank_zero(lambda: export_run(student.directory.teacher))
+    elif teacher is not None:
+        on_rank_zero(lambda: say(f"teacher: already trained, in {teacher.folder}"))
+    if teacher is not None and student.recipe.teacher.states == "stored":
+        student = with_stored_states(student, teacher, device, stop)
+    _run_phase(student, "student" if teacher else "train", callbacks, device, stop, teacher)
+
+
+def _run_phase(
+    run: Run,
+    label: str,
+    others: Sequence[Callback],
+    device: torch.device,
+    stop: StopRequest,
+    teacher: Checkpoint | None = None,
+) -> Checkpoint:
+    """Train to the last step from wherever the run stands, and return that step's checkpoint."""
+    recipe, directory = run.recipe, run.directory
+    stop.obey(device)
+    resume = on_rank_zero(lambda: Checkpoint.latest(directory.path) if directory.checkpoint_folders() else None)
+    step = resume.record.step if resume else 0
+    with ExitStack() as held:
+        own = [] if dist.get_rank() else [ConsoleCallback(run, label, step), MetricsCallback(run, step)]
+        callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *others, *own, stop)]
+        callbacks.append(held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank())))
+        callbacks.append(CheckpointCallback(directory, recipe.checkpoint, recipe.evaluation))
+        train(trainer := Trainer(run, device, teacher, resume), callbacks)
+    if trainer.step < run.last_step:
+        raise Stopped(f"Stopped on {trainer.stop_reason}, with step {trainer.step:,} of {run.last_step:,} saved")
+    del trainer  # so that the next phase, or the evaluation, has the device's memory
+    if recipe.speed.compile:
+        torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return on_rank_zero(lambda: Checkpoint.latest(directory.path))
+
+
+def _claim_and_plan(recipe: Recipe, callbacks: Sequence[Callback], only: Phase | None, held: ExitStack) -> Job:
+    directory = RunDirectory(recipe.run_dir)
+    held.enter_context(directory.claim())
+    directory.stopped_mark.unlink(missing_ok=True)
+    for callback in [] if only else callbacks:  # a submission has made its checks already
+        callback.before_job(recipe)
+    job = plan_job(recipe)
+    if job.done:  # no rank will write it, and its evaluation may have changed
+        directory.write_recipe(job.student.recipe)
+    return replace(job, only=only, done=job.teacher_phase is None if only == "teacher" else job.done)
+
+
+def _as_one_rank(job: Job, callbacks: Sequence[Callback], device: torch.device, stop: StopRequest) -> None:
+    try:
+        if not job.done:
+            run_phases(job, callbacks, device, stop)
+    except Stopped:
+        on_rank_zero(job.student.directory.stopped_mark.touch)
+        if dist.get_rank():
+            sys.exit(0)  # rank 0 speaks for all
+        raise
+    dist.destroy_process_group()

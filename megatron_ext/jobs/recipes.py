@@ -1,0 +1,65 @@
+"""Loads a recipe whole: with its pretrained model's shape, its run's history and its objectives' keys."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_pipeline.errors import InputError, about
+
+from ..checkpoint.hugging_face import read_config
+from ..config.loading import load_tree, parse_recipe
+from ..config.merging import Tree, merge
+from ..config.model import TransformerConfig
+from ..config.recipe import Recipe
+from ..config.section import parse_section
+from ..runs.directory import RunDirectory
+from ..runs.migrations import earlier_behaviour
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    tree = load_tree(name, overrides)
+    if "sweep" in tree:
+        raise InputError(f"sweep: {name} is a study; run it with `foresight study`")
+    return from_tree(tree)
+
+
+def load_base(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """A recipe, or a study without its sweep."""
+    return from_tree(load_tree(name, overrides))
+
+
+def from_tree(tree: Tree) -> Recipe:
+    recipe = check_keys(tree)
+    if not (recipe.objectives or recipe.plugins):
+        return recipe
+    from ..objectives.registry import chosen_objectives  # only now, since it loads torch
+
+    chosen = chosen_objectives(recipe.objectives, recipe.plugins).items()
+    return recipe.model_copy(
+        update={"objectives": {name: config.model_dump(mode="json") for name, (_, config) in chosen}}
+    )
+
+
+def check_keys(tree: Tree) -> Recipe:
+    """Return a recipe, or a study's base, with all but its objectives' keys checked. This does not load torch."""
+    tree = {key: value for key, value in tree.items() if key != "sweep"}
+    if isinstance(model := tree.get("model"), dict) and isinstance(source := model.get("init_from"), str) and source:
+        tree["model"] = _with_imported_shape(model, source)
+    recipe = parse_recipe(tree)
+    run = RunDirectory(recipe.run_dir)
+    origins = [run, run.teacher, *([RunDirectory.containing(Path(recipe.branch_from))] if recipe.branch_from else [])]
+    if begun := next((each for each in origins if each.exists), None):
+        return parse_recipe(merge(earlier_behaviour(begun.stored_keys(), recipe.objectives), tree))
+    return recipe
+
+
+def _with_imported_shape(model: Tree, source: str) -> Tree:
+    with about("model.init_from"):
+        shape = read_config(source).model_dump(mode="json", exclude={"vocab_size"})
+    asked = parse_section(
+        TransformerConfig, shape | {key: model[key] for key in shape if key in model}, "model"
+    ).model_dump(mode="json")
+    for key, value in shape.items():
+        if asked[key] != value:
+            raise InputError(f"model.{key}: {source} has {value}, not {asked[key]}; remove the key")
+    local = Path(source).expanduser()
+    return model | shape | {"init_from": str(local.resolve()) if local.exists() else source}

@@ -1,0 +1,156 @@
+"""A study: a recipe with a `sweep` section -> its runs, and the teachers that they share."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from data_pipeline.errors import InputError
+from data_pipeline.manifest import checksum
+
+from ..checkpoint.export import is_exported
+from ..checkpoint.recovery import newest_whole
+from ..checkpoint.waiting import waiting
+from ..config.loading import load_tree
+from ..config.merging import ALTERNATIVES, LENGTHS, Tree, merge
+from ..config.recipe import Recipe
+from ..config.section import Count, Section, Size, parse_section
+from ..monitoring.progress import say
+from ..runs.directory import RunDirectory
+from ..runs.identity import FREE_KEYS
+from .datasets import Pending, pending_data, with_data_path
+from .job import check_before_data, plan_job
+from .recipes import from_tree
+from .teacher import needs_teacher, teacher_recipe
+
+MAX_RUNS = 10_000
+PLAIN = "ntp"  # the name for no objective
+
+
+class Sweep(Section):
+    objectives: Annotated[dict[str, Any], Field(min_length=1)] | None = None  # by name, changes to the recipe
+    seeds: list[Count] = []
+    unique_tokens: list[Size | None] = []
+
+    @field_validator("objectives", mode="before")
+    @classmethod
+    def _named_by_their_objectives(cls, given: Any) -> Any:
+        return dict.fromkeys(map(str, given)) if isinstance(given, list) else given
+
+    @field_validator("seeds", "unique_tokens")
+    @classmethod
+    def _distinct(cls, values: list[Any]) -> list[Any]:
+        if len(set(values)) < len(values):
+            raise ValueError("a value is given twice; give each once")
+        return values
+
+
+@dataclass(frozen=True)
+class Study:
+    base: Recipe  # its run_dir is the study's, and holds any data that it prepares
+    runs: list[tuple[Recipe, Recipe | None]]  # each with its teacher, which comes earlier in the list
+    fixed_teachers: frozenset[str]  # the folders of those that a longer study does not lengthen
+
+    def pending_data(self) -> list[Pending]:
+        return pending_data(self.base)
+
+    def is_finished(self, recipe: Recipe) -> bool:
+        folder = RunDirectory(recipe.run_dir)
+        if (checkpoint := newest_whole(folder, contents=False)[0]) is None or not checkpoint.finished:
+            return False
+        if recipe.run_dir in self.fixed_teachers:
+            return True
+        wrapped_up = (recipe.data.reverse or is_exported(checkpoint)) and not waiting(folder, recipe.evaluation)
+        return plan_job(recipe, claimed=False).done and wrapped_up
+
+
+def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Recipe]) -> Study:
+    """`fit` settles a recipe's layout."""
+    tree = load_tree(name, overrides)
+    if "sweep" not in tree:
+        raise InputError(
+            f"sweep: {name} has none; add one, such as `sweep: {{seeds: [0, 1]}}`, or use `foresight train`"
+        )
+    sweep = parse_section(Sweep, tree.pop("sweep"), "sweep")
+    base = fit(from_tree(tree))
+    path = with_data_path(base).data.path
+    runs: dict[str, tuple[Recipe, Recipe | None]] = {}
+    for label, changes in _points(sweep, list(base.objectives)):
+        tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
+        try:
+            point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
+            recipe = fit(from_tree(point))  # first, since until the data is made only its recipe knows its sizes
+            if path is not None and not changes.get("data", {}).keys() & set(ALTERNATIVES["data"]):
+                recipe = recipe.changed(data={"path": path, "prepare": None, "testbed": None})
+            check_before_data(recipe)
+        except InputError as error:
+            raise InputError(f"{error} (in the study's run {label})") from None
+        teacher = _shared_teacher(recipe, base) if needs_teacher(recipe) and not recipe.teacher.path else None
+        if teacher is not None:
+            teacher = runs.setdefault(teacher.run_dir, (teacher, None))[0]
+            recipe = recipe.model_copy(update={"teacher": recipe.teacher.model_copy(update={"path": teacher.run_dir})})
+        runs[recipe.run_dir] = recipe, teacher
+    return Study(base, list(runs.values()), frozenset(teacher.run_dir for _, teacher in runs.values() if teacher))
+
+
+def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
+    variants = [_variant(name, changes, already_on) for name, changes in (sweep.objectives or {}).items()]
+    budgets = [(f"unique{tokens or '-all'}", {"data": {"unique_tokens": tokens}}) for tokens in sweep.unique_tokens]
+    seeds = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
+    axes: list[Any] = [axis for axis in (variants, budgets, seeds) if axis]
+    if not 0 < bool(axes) * max(1, len(variants)) * max(1, len(budgets)) * max(1, len(seeds)) <= MAX_RUNS:
+        raise InputError(f"sweep: it must make 1 to {MAX_RUNS:,} runs; list objectives, seeds or unique_tokens")
+    points = []
+    for choice in product(*axes):
+        changes: Tree = {}
+        for _, layer in choice:
+            changes = merge(changes, layer, drop_alternatives=False)
+        points.append(("-".join(label for label, _ in choice), changes))
+    return points
+
+
+def _variant(name: str, changes: Any, already_on: list[str]) -> tuple[str, Tree]:
+    """With nothing under it, a name such as `a+b` means those objectives and no others."""
+    if not re.fullmatch(r"\w[^/\0]*", name) or name in ("data", "slurm", "teachers"):
+        raise InputError(f"sweep.objectives: {name!r} cannot name a run's folder; rename it")
+    if changes in (None, ""):
+        named = {each.strip(): "" for each in name.split("+") if each.strip() != PLAIN}
+        return name, {"objectives": dict.fromkeys(already_on) | named}
+    if not isinstance(changes, dict):
+        raise InputError(f"sweep.objectives.{name}: it holds changes to the recipe, such as `objectives: {{...}}`")
+    return name, changes
+
+
+def _shared_teacher(student: Recipe, base: Recipe) -> Recipe:
+    """Named by all that decides its weights. As in a single run, a length taken from the student is left out."""
+    teacher = teacher_recipe(student)
+    decisive = teacher.model_dump(mode="json", exclude=FREE_KEYS, exclude_defaults=True)
+    own_length = [student.teacher.train.get(key) for key in LENGTHS]
+    if any(getattr(student.train, key) != getattr(base.train, key) for key in LENGTHS):
+        own_length = [getattr(teacher.train, key) for key in LENGTHS]
+    sources = teacher.data.model_dump(mode="json", include={"path", "mixture"})
+    own_data = sources != with_data_path(base).data.model_dump(mode="json", include={"path", "mixture"})
+    name = checksum(json.dumps([decisive, own_length, own_data and sources], sort_keys=True).encode())[:10]
+    wandb = teacher.wandb.model_copy(update={"name": f"teacher-{name}"})
+    return teacher.model_copy(update={"run_dir": f"{base.run_dir}/teachers/{name}", "wandb": wandb})
+
+
+def train_study(runs: list[tuple[Recipe, Recipe | None]], train: Callable[[Recipe], object]) -> list[str]:
+    """Train each run in turn, and return the folders of those that failed."""
+    failed: list[str] = []
+    for number, (recipe, teacher) in enumerate(runs, 1):
+        say(f"\nRun {number} of {len(runs)}: {recipe.run_dir}")
+        try:
+            if teacher and teacher.run_dir in failed:
+                raise InputError("its teacher failed")
+            train(recipe)
+        except InputError as error:  # one diverged run is no reason to lose the night
+            print(f"error: {error}", file=sys.stderr)
+            failed.append(recipe.run_dir)
+    return failed

@@ -1,0 +1,1 @@
+"""Starts, joins, stops and watches a job's ranks."""

@@ -1,0 +1,1 @@
+"""Reports how a run is going: metrics, progress, speed and wandb."""

@@ -1,0 +1,88 @@
+"""Sums over micro-batches and replicas -> the figures in `metrics.jsonl`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .base import Term
+
+Key = tuple[str, Term]  # an objective's name and one of its terms
+Reduce = Callable[[Tensor], Tensor]  # sums a tensor over the replicas
+Name = TypeVar("Name")
+
+
+def reduced(values: Mapping[Name, Tensor], reduce: Reduce) -> dict[Name, float]:
+    """All in one reduction."""
+    totals = reduce(torch.stack(list(values.values())).double()).tolist() if values else []
+    return dict(zip(values, totals, strict=True))
+
+
+def effective_rank(gram: Tensor) -> float:
+    """exp(entropy) of the normalised singular values of stacked states X, from X^T X."""
+    if not gram.isfinite().all():
+        return float("nan")
+    singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp())
+
+
+class LossAccumulator:
+    """With `diagnose`, it also reports each depth, each head's agreement with the model, and the effective rank."""
+
+    def __init__(self, diagnose: bool = False) -> None:
+        self.diagnose = diagnose
+        self.counts: dict[Key, float] = defaultdict(float)  # over all replicas
+        self._sums: dict[Key, Tensor] = {}
+        self._agreements: dict[Key, Tensor] = {}
+        self._unlabelled: dict[Key, Tensor] = {}
+        self._gram: Tensor | None = None
+
+    def add(self, key: Key, term_sum: Tensor) -> None:
+        self._sums[key] = term_sum.double() + self._sums.get(key, 0)
+
+    def add_agreement(self, key: Key, count: Tensor) -> None:
+        self._agreements[key] = count + self._agreements.get(key, 0)
+
+    def add_unlabelled(self, key: Key, count: Tensor) -> None:
+        """A fault of the objective's. It is reported after the step, since looking at it now would stall the device."""
+        self._unlabelled[key] = count + self._unlabelled.get(key, 0)
+
+    def add_states(self, states: Tensor, counted: Tensor) -> None:
+        """[B, T, D] and [B, T]."""
+        if self.diagnose:
+            stacked = (states.detach() * counted[..., None]).flatten(0, 1).double()
+            self._gram = stacked.T @ stacked + (0 if self._gram is None else self._gram)
+
+    def metrics(self, weights: Mapping[Key, float], reduce: Reduce) -> dict[str, float]:
+        for (name, term), count in reduced(self._unlabelled, lambda counts: counts).items():
+            if count:
+                raise ValueError(
+                    f"objective {name} counts {term} where no label is to be predicted; use batch.labelled"
+                )
+        means = self._means(self._sums, reduce)
+        by_depth: dict[str, dict[int, float]] = defaultdict(dict)
+        for key, mean in means.items():
+            by_depth[_label(key)][key[1].depth] = mean
+        metrics = {"loss": sum(weights[key] * mean for key, mean in means.items())}
+        for label, depths in by_depth.items():
+            metrics[f"loss/{label}"] = fmean(depths.values())
+            if self.diagnose and len(depths) > 1:
+                metrics |= {f"loss/{label}/{depth}": mean for depth, mean in depths.items()}
+        for key, share in self._means(self._agreements, reduce).items():
+            metrics[f"agreement/{_label(key)}/{key[1].depth}"] = share
+        if self._gram is not None:
+            metrics["effective_rank"] = effective_rank(reduce(self._gram))
+        return metrics
+
+    def _means(self, sums: Mapping[Key, Tensor], reduce: Reduce) -> dict[Key, float]:
+        return {
+            key: total / self.counts[key] if self.counts[key] else 0.0 for key, total in reduced(sums, reduce).items()
+        }
+
+
+def _label(key: Key) -> str:
+    name, term = key
+    return f"{name}/{term.name}" if term.name else name

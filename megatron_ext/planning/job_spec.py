@@ -1,0 +1,178 @@
+"""A recipe's sizes: parameters, steps, FLOPs and checkpoints."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from data_pipeline.errors import InputError
+from data_pipeline.load.dataset import Dataset
+from data_pipeline.load.storage import is_remote
+from data_pipeline.manifest import MANIFEST
+from data_pipeline.tokenizer import load_tokenizer
+
+from ..checkpoint.hugging_face import read_config
+from ..checkpoint.store import Checkpoint
+from ..config.checks import check_row_length
+from ..config.layout import PipelineLayout
+from ..config.model import LlamaConfig, TransformerConfig
+from ..config.recipe import DEFAULT_VOCABULARY, Recipe
+from ..engine.spec import ModelSpec
+from ..engine.stage import Stage
+from ..jobs.datasets import with_data_path
+from ..jobs.teacher import needs_teacher, teacher_path, teacher_recipe
+from ..kernels.vocabulary import CPU_CHUNK, GPU_CHUNK
+from ..parallel.stages import FlopCounts, LayerSplit
+from ..parallel.tensor import TensorGroup
+from ..runs.directory import RECORD, RunDirectory
+from ..training.run import count_steps, model_spec
+from .timeline import Floats, attention_shares
+
+
+def elements(module: nn.Module | None) -> int:
+    return sum(parameter.numel() for parameter in module.parameters()) if module else 0
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    recipe: Recipe
+    spec: ModelSpec
+    dataset_rows: int | None  # if the data is made
+
+    @classmethod
+    def of(
+        cls,
+        recipe: Recipe,
+        teacher: Recipe | None = None,
+        vocab_size: int | None = None,
+        seq_len: int | None = None,
+        rows: int | None = None,
+    ) -> "JobSpec":
+        """`teacher` is the recipe of one that another job is yet to train."""
+        if not (vocab_size and seq_len):
+            found_vocabulary, found_length, rows = _data_sizes(recipe)
+            vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
+        if recipe.model.init_from:
+            vocab_size = read_config(recipe.model.init_from).vocab_size
+        check_row_length(recipe, seq_len)
+        shape = (teacher.model if teacher else _teacher_shape(recipe)) if needs_teacher(recipe) else None
+        model = recipe.model.sized(vocab_size)
+        return cls(recipe, model_spec(recipe, model, seq_len, shape.sized(vocab_size) if shape else None), rows)
+
+    def teacher_phase(self) -> "JobSpec":
+        recipe = teacher_recipe(self.recipe)
+        if self.recipe.teacher.data:
+            return JobSpec.of(recipe, None, self.model.vocab_size, self.seq_len)
+        return JobSpec(
+            recipe, model_spec(recipe, recipe.model.sized(self.model.vocab_size), self.seq_len, None), self.dataset_rows
+        )
+
+    def phases(self) -> dict[str, "JobSpec"]:
+        """Return what the job trains, in order, by title."""
+        if self.teacher and not teacher_path(self.recipe):
+            return {"The teacher": self.teacher_phase(), "The student": self}
+        return {"The model": self}
+
+    @property
+    def model(self) -> LlamaConfig:
+        return self.spec.model
+
+    @property
+    def teacher(self) -> LlamaConfig | None:
+        return self.spec.teacher
+
+    @property
+    def seq_len(self) -> int:
+        return self.spec.seq_len
+
+    @property
+    def steps(self) -> int | None:
+        """None for epochs over data that is not made yet."""
+        unique_tokens = self.recipe.data.unique_tokens
+        rows = unique_tokens // self.seq_len if unique_tokens else self.dataset_rows
+        if self.recipe.train.epochs and rows is None:
+            return None
+        return count_steps(self.recipe.train, self.seq_len, rows or 0)
+
+    @property
+    def tokens(self) -> int | None:
+        return self.steps and self.steps * self.recipe.train.global_batch * self.seq_len
+
+    @property
+    def cost(self) -> FlopCounts:
+        return self.spec.cost
+
+    @cached_property
+    def parameters(self) -> dict[str, int]:
+        whole = self.build(PipelineLayout(), self.cost.split(PipelineLayout()), TensorGroup())
+        heads, total = elements(whole.objectives), elements(whole)
+        return {"backbone": total - heads, "objectives": heads, "total": total}
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """fp32 weights and Adam's two moments."""
+        return 12 * self.parameters["total"] - 8 * self.parameters["backbone"] * self.recipe.model.frozen
+
+    @property
+    def checkpoints_kept(self) -> int:
+        """At the most, with the one that is being written."""
+        settings, steps = self.recipe.checkpoint, self.steps or 0
+        kept = settings.keep + 1 + (steps // settings.keep_every if settings.keep_every else 0)
+        return min(kept, 2 + (steps // settings.every if settings.every else 0)) if steps else kept
+
+    def build(self, pipeline: PipelineLayout, split: LayerSplit, group: TensorGroup) -> Stage:
+        """Build one rank's part of the model on the meta device, with the kernels of a GPU and nothing compiled."""
+        chunk = self.recipe.speed.chunk_tokens or (CPU_CHUNK if self.recipe.parallel.device == "cpu" else GPU_CHUNK)
+        changes = {"compile": False, "attention": "varlen", "losses": "triton", "optimizer": "torch"}
+        speed = self.recipe.speed.model_copy(update=changes | {"chunk_tokens": chunk})
+        with torch.device("meta"):
+            return Stage(self.spec, speed, pipeline, split, group, self.recipe.parallel.sequence).to("meta")
+
+    def changed(self, **sections: dict[str, Any]) -> "JobSpec":
+        """Return the same job with other keys for its layout or its speed."""
+        return replace(self, recipe=self.recipe.changed(**sections))
+
+    def attention_shares(self, whole_rows: bool = False) -> Floats:
+        train, replicas = self.recipe.train, self.recipe.parallel.replicas
+        dealt = replicas > 1 and not (self.teacher and self.spec.stored_states)
+        return attention_shares(train.global_batch, self.seq_len, replicas, train.micro_batch, whole_rows, dealt)
+
+    def tokens_per_second_per_gpu(self, step_seconds: float) -> float:
+        return self.recipe.train.global_batch * self.seq_len / self.recipe.parallel.ranks / step_seconds
+
+    @property
+    def micro_batches(self) -> int:
+        """Return how many each replica takes in a step."""
+        return self.recipe.train.global_batch // (self.recipe.parallel.replicas * self.recipe.train.micro_batch)
+
+
+def _data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:
+    """The vocabulary, the row length and, if all the datasets are made, their rows."""
+    data = with_data_path(recipe).data
+    sources = [(each.path, each.prepare) for each in data.mixture.values()] or [(data.path or "", data.prepare)]
+    made = [
+        Dataset.open(path, data.cache).manifest
+        for path, prepare in sources
+        if (prepare is None if is_remote(path) else (Path(path) / MANIFEST).exists())
+    ]
+    if made:
+        rows = sum(manifest.splits["train"].rows for manifest in made) if len(made) == len(sources) else None
+        return made[0].tokenizer.vocab_size, made[0].seq_len, rows
+    if data.testbed:
+        return len(data.testbed.vocabulary), data.testbed.seq_len, None
+    if (prepare := next((prepare for _, prepare in sources if prepare), None)) is None:
+        raise InputError(f"data.path: {sources[0][0]} is no dataset yet; make it, or give --vocab-size and --seq-len")
+    if prepare.tokenizer and prepare.vocab_size == DEFAULT_VOCABULARY:
+        return load_tokenizer(prepare.tokenizer).vocab_size, prepare.seq_len, None
+    return prepare.vocab_size, prepare.seq_len, None
+
+
+def _teacher_shape(recipe: Recipe) -> TransformerConfig:
+    """A teacher that is named but not trained yet is taken to be what stage 1 would train."""
+    path = teacher_path(recipe)
+    if path and ((path / RECORD).exists() or RunDirectory(path).checkpoint_folders()):
+        return Checkpoint.latest(path).record.run.model
+    return teacher_recipe(recipe).model

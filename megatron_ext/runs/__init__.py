@@ -1,0 +1,1 @@
+"""Owns a run directory: its paths, its identity and its history."""

@@ -1,0 +1,33 @@
+"""Reads and trims a run's `metrics.jsonl`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data_pipeline.errors import InputError
+
+
+def read_history(file: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
+    """Yield each step's line. The last line of a run that is going on may be half written, and is left out."""
+    for number, text in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
+        if containing not in text:
+            continue
+        try:
+            line = json.loads(text)
+            line["step"] = int(line["step"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file}, line {number}: it is damaged; remove the line") from None
+        yield line
+
+
+def drop_steps_after(path: Path, step: int) -> None:
+    """Those steps will be taken again. A kill may also have left half a line."""
+    if path.exists():
+        with path.open("r+b") as file:
+            kept = 0
+            for line in file if step else ():
+                kept += len(line) * line.endswith(b"\n")
+                if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
+                    break
+            file.truncate(kept)

@@ -1,0 +1,25 @@
+"""Keeps a run as it began when a later release adds a key to the recipe."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
+
+from ..config.merging import Tree, flatten, merge, nested
+
+# Each key that was added after format 1 and can change a result, with the value that gives the behaviour from before
+# it. `*` stands for any objective. A test fails until a new key is listed.
+ADDED_KEYS: dict[str, Any] = {}
+
+
+def added_keys(objectives: Iterable[str]) -> dict[str, Any]:
+    """Spell out `ADDED_KEYS` for these objectives."""
+    return {
+        key.replace("*", name): old for key, old in ADDED_KEYS.items() for name in (objectives if "*" in key else "*")
+    }
+
+
+def earlier_behaviour(stored: Tree, objectives: Iterable[str]) -> Tree:
+    """Return the layer under a recipe that sets each added key as the stored run has it, if that is the old way."""
+    values = flatten(stored)
+    added = added_keys([name for name in objectives if name in stored.get("objectives", {})])
+    return reduce(merge, (nested(key, old) for key, old in added.items() if values.get(key, old) == old), {})

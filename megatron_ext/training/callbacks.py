@@ -1,0 +1,137 @@
+"""Gives every run its speed figures, its metrics, its output and its checkpoints."""
+
+import json
+import math
+from functools import partial
+
+import torch.distributed as dist
+
+from data_pipeline.atomic import sync, write_file
+
+from ..checkpoint.export import FREQUENT
+from ..checkpoint.saving import CheckpointSaver, prune
+from ..config.recipe import Checkpointing, Evaluation
+from ..monitoring.metrics import MetricsLogger
+from ..monitoring.progress import Progress, say, warn
+from ..monitoring.speed import SpeedMonitor
+from ..monitoring.wandb import WandbLogger
+from ..runs.directory import RunDirectory
+from .loop import Callback
+from .run import Run
+from .trainer import Metrics, Trainer
+
+FEW_BLOCKS = 32
+FREQUENT_TOKENS = 32_768
+
+
+class SpeedCallback(Callback):
+    def on_start(self, trainer: Trainer) -> None:
+        run, flops = trainer.run, trainer.spec.cost.total
+        self.monitor = SpeedMonitor(trainer.speed, trainer.mesh, run.step_tokens, flops, run.directory.profile)
+
+    def before_step(self, trainer: Trainer) -> None:
+        self.monitor.start(trainer.step + 1)
+
+    def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        metrics |= self.monitor.stop(trainer.step)
+
+
+class MetricsCallback(Callback):
+    """On rank 0, it writes the run's recipe, its tokenizer and its metrics, and sends those to wandb."""
+
+    def __init__(self, run: Run, resumed_step: int) -> None:
+        directory, self.order = run.directory, run.order()
+        directory.write_recipe(run.recipe)
+        directory.tokenizer.mkdir(exist_ok=True)
+        frequent = json.dumps(run.mixture.commonest_tokens(FREQUENT_TOKENS)).encode()
+        for name, content in (run.mixture.sources[0].dataset.tokenizer().files() | {FREQUENT: frequent}).items():
+            write_file(directory.tokenizer / name, content)
+        self.logger = MetricsLogger(directory.metrics, resumed_step)
+        self.wandb = WandbLogger(run.recipe) if run.recipe.wandb.project else None
+
+    def after_validation(self, trainer: Trainer, metrics: Metrics) -> None:
+        for name, usage in trainer.run.mixture.usage(self.order, trainer.step).items():
+            metrics |= {f"data/{name}/{key}": value for key, value in vars(usage).items()}
+
+    def log(self, trainer: Trainer, metrics: Metrics) -> None:
+        line = self.logger.log(metrics)
+        if self.wandb:
+            self.wandb.log(line)
+
+    def close(self) -> None:
+        self.logger.close()
+        if self.wandb:
+            self.wandb.close()
+
+
+class ConsoleCallback(Callback):
+    """On rank 0, it says what the phase is, and shows its progress."""
+
+    def __init__(self, run: Run, label: str, resumed_step: int) -> None:
+        self.run, self.label, self.step = run, label, resumed_step
+        self.progress: Progress | None = None
+        if not resumed_step and run.directory.metrics.exists() and run.directory.metrics.stat().st_size:
+            say(f"{label}: the last attempt ended before its first checkpoint, so this one starts from step 1")
+        layout, train = run.recipe.parallel, run.recipe.train
+        say(
+            f"{label}: {run.last_step:,} steps of {train.global_batch} x {run.mixture.seq_len:,} tokens, "
+            f"{' + '.join(['ntp', *run.recipe.objectives])}{', right to left' * run.recipe.data.reverse}, "
+            f"{train.precision}, dp {layout.replicas} x tp {layout.tp} x pp {layout.pp} on {layout.device}"
+            + f", ZeRO-{layout.zero}" * (layout.replicas > 1)
+            + f"; resuming after step {resumed_step}" * bool(resumed_step)
+        )
+        self._say_usage("will use", run.last_step)
+        for source in run.mixture.sources:
+            if source.train.block > 1 and (blocks := -(-len(source.train) // source.train.block)) < FEW_BLOCKS:
+                warn(f"the subset of {source.dataset.location} is just {blocks} stretches of it, so a poor sample")
+
+    def on_start(self, trainer: Trainer) -> None:
+        speed, split = trainer.speed, [len(layers) for layers in trainer.stage.split.student]
+        chosen = f"attention by {speed.attention}, losses by {speed.losses}, AdamW by {speed.optimizer}"
+        stages = f"; layers by stage {split}" * (len(split) > 1)
+        say(f"{self.label}: {chosen}{stages}")
+        self.progress = Progress(self.label, self.step + 1, self.run.last_step)
+
+    def log(self, trainer: Trainer, metrics: Metrics) -> None:
+        assert self.progress is not None
+        self.step, norm = trainer.step, metrics["grad_norm"]
+        self.progress.update(self.step, metrics)
+        if "skipped" in metrics:
+            cause = f"spiked, to {norm:.3g}" if math.isfinite(norm) else "is not finite"
+            say(f"{self.label}: step {self.step} was skipped, since its gradient's norm {cause}")
+
+    def close(self) -> None:
+        if self.progress:
+            self.progress.close()
+        self._say_usage("used", self.step)
+
+    def _say_usage(self, verb: str, steps: int) -> None:
+        for name, usage in self.run.mixture.usage(self.run.order(), steps).items():
+            source = f" of {name}" if len(self.run.mixture.sources) > 1 else ""
+            say(f"{self.label} {verb} {usage.unique_tokens:,} unique tokens{source}, in {usage.epochs:.4g} epochs")
+
+
+class CheckpointCallback(Callback):
+    """It must come after any callback that stops the run. The files are written while training goes on."""
+
+    def __init__(self, run: RunDirectory, config: Checkpointing, evaluation: Evaluation) -> None:
+        self.run, self.every = run, config.every
+        self.saver = CheckpointSaver(
+            run, dist.get_rank(), dist.get_world_size(), partial(prune, run, config, evaluation)
+        )
+
+    def before_step(self, trainer: Trainer) -> None:
+        self.saver.check()
+
+    def end_step(self, trainer: Trainer) -> None:
+        if trainer.stop_reason or trainer.is_due(self.every):
+            if dist.get_rank() == 0 and self.run.metrics.exists():
+                sync(self.run.metrics)  # so that a resumed run finds every line up to its step
+            self.saver.start(trainer.metadata(), trainer.shards())
+
+    def on_end(self, trainer: Trainer) -> None:
+        """Once this returns, on any rank, the last checkpoint is published."""
+        if not trainer.step:  # a run of no steps
+            self.end_step(trainer)
+        self.saver.wait()
+        dist.barrier()

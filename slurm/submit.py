@@ -1,0 +1,82 @@
+"""Queues what a recipe, or a study, still needs."""
+
+from dataclasses import replace
+
+from data_pipeline.errors import InputError
+from megatron_ext.config.recipe import Recipe
+from megatron_ext.eval.benchmarks.callback import check_evaluation
+from megatron_ext.jobs.study import Study
+from megatron_ext.runs.directory import RunDirectory
+
+from .preflight import Needs, Work, check_data, work_left
+from .queue import Submission, next_folder, queued_jobs
+from .scripts import Scripts
+from .site import Site
+
+REPORTS = "report"  # among a study's submissions, apart from the jobs that make its data
+
+
+def submit_recipe(site: Site, recipe: Recipe, dry_run: bool) -> None:
+    work = work_left(recipe)
+    if not (submission := _submission(site, recipe, work, report=True)).scripts:
+        print(f"{recipe.run_dir} is finished; nothing was queued.")
+        return
+    if dry_run:  # first, so that the scripts can be read where the checks cannot pass
+        submission.show()
+    elif jobs := queued_jobs(RunDirectory(recipe.run_dir).slurm):
+        raise InputError(f"run_dir: {recipe.run_dir} has jobs in the queue; wait, or `scancel {' '.join(jobs)}`")
+    check_data(recipe, work)
+    check_evaluation(recipe.evaluation)
+    needs = Needs(site)
+    needs.add_data(recipe, work.data)
+    needs.add_run(recipe, work)
+    if not dry_run:
+        submission.check()
+        submission.queue()
+
+
+def submit_study(site: Site, study: Study, dry_run: bool) -> None:
+    needs, data = Needs(site), study.pending_data()
+    # By folder: the job that a dependant waits for, or what is yet to be queued and whose jobs it waits for.
+    last_job: dict[str, str] = {}
+    planned: dict[str, tuple[Submission, list[str]]] = {}
+
+    def is_queued(recipe: Recipe) -> bool:
+        if jobs := queued_jobs(RunDirectory(recipe.run_dir).slurm):
+            last_job[recipe.run_dir] = jobs[-1]
+            print(f"{recipe.run_dir} is in the queue already")
+        return bool(jobs)
+
+    if data and not is_queued(study.base):
+        check_data(study.base, work := Work(data, False, False, False), teacher_is_coming=True)
+        needs.add_data(study.base, data)
+        planned[study.base.run_dir] = _submission(site, study.base, work), []
+    for recipe, teacher in study.runs:
+        waits_for = [each.run_dir for each in (study.base, teacher) if each and each.run_dir in last_job | planned]
+        if is_queued(recipe) or study.is_finished(recipe):
+            continue
+        work = Work([], False, True, True, bool(recipe.evaluation.tasks)) if waits_for else work_left(recipe)
+        work = replace(work, export=not recipe.data.reverse)
+        needs.add_run(recipe.model_copy(update={"data": study.base.data}) if data else recipe, work, teacher)
+        planned[recipe.run_dir] = _submission(site, recipe, work), waits_for
+
+    if planned:
+        check_evaluation(study.base.evaluation)
+        ends = [recipe.run_dir for recipe, _ in study.runs if recipe.run_dir in last_job | planned]
+        scripts = Scripts(site, study.base, next_folder(RunDirectory(study.base.run_dir).slurm / REPORTS))
+        planned[REPORTS] = Submission(study.base, scripts.folder, [scripts.report()]), ends
+
+    for submission, _ in planned.values():
+        submission.show() if dry_run else submission.check()
+    for folder, (submission, waits_for) in () if dry_run else planned.items():
+        last_job[folder] = submission.queue([last_job[each] for each in waits_for])[-1]
+    if not planned:
+        print("Nothing is missing, so nothing was queued.")
+
+
+def _submission(site: Site, recipe: Recipe, work: Work, report: bool = False) -> Submission:
+    scripts = Scripts(site, recipe, next_folder(RunDirectory(recipe.run_dir).slurm))
+    chain = scripts.data(site.prepare_jobs) if work.data else []
+    chain += [scripts.training(phase) for phase in ("teacher", "student") if getattr(work, phase)]
+    chain += [scripts.export()] * work.export + [scripts.evaluation()] * work.evaluation
+    return Submission(recipe, scripts.folder, chain + [scripts.report()] * (report and bool(chain)))

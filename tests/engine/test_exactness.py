@@ -1,0 +1,214 @@
+"""Real runs against the naive reference: every loss term, every gradient, the norm and the update.
+
+A run takes two steps. Adam's first moment, read from its checkpoints, gives the gradient that the second one applied.
+"""
+
+import functools
+
+import pytest
+import torch
+from harness import TESTS, Job, assert_close, read_tensors, train
+from reference import Document, Reference, documents_of, llama
+
+from data_pipeline.writing import write_dataset
+from megatron_ext.config.model import LlamaConfig
+from megatron_ext.objectives import Context
+from megatron_ext.objectives.mtp_skip import MtpSkip
+
+OBJECTIVES = {
+    "nextlat": "horizon=3 hidden=51 lambda_h=2 lambda_kl=0.5 weight=0.7",
+    "fsp_revlm": "weight=1.3",
+    "fsp_bow": "tau=4 weight=0.6",
+    "mtp": "horizon=2 weight=0.5",
+    "ds_mtp": "horizon=3 weight=0.4",
+    "jtp": "horizon=3 weight=0.8",
+    "mtp_skip": "tau=5 weight=0.9",
+}
+ALONE = {
+    name: " ".join(f"objectives.{name}.{setting}" for setting in given.split()) for name, given in OBJECTIVES.items()
+}
+MAIN = f"{ALONE['nextlat']} {ALONE['fsp_revlm']}"
+CASES = {
+    "ntp": "",
+    **ALONE,
+    "main": MAIN,
+    "main-clipped-tied": f"{MAIN} train.clip=0.3 model.tie_embeddings=true train.micro_batch=2",
+    "main-clipped": f"{MAIN} train.clip=0.3",
+    "main-bf16": f"{MAIN} train.precision=bf16",
+    "all": " ".join(ALONE.values()),
+    "all-bf16-clipped-tied": " ".join(ALONE.values())
+    + " train.precision=bf16 train.clip=0.3 model.tie_embeddings=true",
+    "variants": "objectives.fsp_bow.tau=null objectives.fsp_bow.weighting=uniform objectives.nextlat.lambda_kl=0 "
+    "objectives.fsp_revlm.weight=1 teacher.layer=1",
+    "plug-in": f"plugins='{TESTS.parent}/examples/contrastive.py' objectives.contrastive.temperature=0.3",
+}
+OPTIONS = {
+    "sequence": "parallel.sequence=true",
+    "selective": "speed.recompute=selective",
+    "layer": "speed.recompute=layer",
+    "compiled": "speed.compile=true",
+    "dualpipev": "parallel.schedule=dualpipev train.clip=0.3",
+    "split": "parallel.split=[1,3]",
+}
+TOGETHER = " ".join(OPTIONS[name] for name in ("sequence", "selective", "compiled", "dualpipev"))
+CASES |= {name: f"{MAIN} {option}" for name, option in OPTIONS.items()} | {
+    "together": f"{CASES['all']} {TOGETHER} model.layers=5 parallel.split=[1,2,1,1]",
+    "together-bf16-tied": f"{CASES['all-bf16-clipped-tied']} {TOGETHER} speed.recompute=layer speed.compile=false",
+}
+LEVELS = {
+    "all-clipped-tied": f"{CASES['all']} train.clip=0.3 model.tie_embeddings=true",
+    "main-bf16": CASES["main-bf16"],
+    "main-recomputed": f"{MAIN} parallel.sequence=true speed.recompute=layer",
+}
+CASES |= {f"zero{n}-{name}": f"{case} parallel.zero={n}" for n in (1, 2, 3) for name, case in LEVELS.items()}
+CASES |= {
+    "zero3-compiled": f"{CASES['plug-in']} {OPTIONS['selective']} {OPTIONS['compiled']} parallel.zero=3",
+    "chunks": f"{CASES['all']} speed.chunk_tokens=5 train.micro_batch=2",  # rows of 16 span several, unevenly
+}
+AT_EACH_LEVEL = [case for case in CASES if case.startswith("zero")]
+EVERYWHERE = ["main", "main-clipped-tied"]
+EACH = [*ALONE, "variants", "plug-in", "main-bf16"]
+LAYOUTS = {
+    "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev"]),
+    "dp2": ("parallel.dp=2", EVERYWHERE),
+    "tp2": ("parallel.tp=2", [*EVERYWHERE, "chunks"]),
+    "dp3-tp2": ("parallel.dp=3 parallel.tp=2 train.global_batch=6", AT_EACH_LEVEL),
+    "pp2": ("parallel.pp=2", ["ntp", *EVERYWHERE]),
+    "pp3": ("parallel.pp=3 model.layers=7", EVERYWHERE),
+    "tp2-pp2": ("parallel.tp=2 parallel.pp=2", EACH),
+    "2x2x2": (
+        "parallel.dp=2 parallel.tp=2 parallel.pp=2",
+        [*EVERYWHERE, "main-clipped", "all", "all-bf16-clipped-tied", *OPTIONS, "together", "together-bf16-tied"],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, row_data, teacher_run, tokenizer, rows):
+    write_dataset(six_rows := tmp_path_factory.mktemp("six-rows"), tokenizer, rows[:6], rows[:5])
+
+    @functools.cache
+    def jobs_at(layout):
+        settings, cases = LAYOUTS[layout]
+        common, data = f"{settings} teacher.path={teacher_run}", six_rows if "dp3" in layout else row_data
+        jobs = {
+            case: Job(tmp_path_factory.mktemp(f"{layout}-{case}"), data, f"{common} {CASES[case]}") for case in cases
+        }
+        try:
+            train(*jobs.values())
+        except AssertionError as crash:  # kept, so that each of the layout's tests fails without training again
+            return crash
+        return jobs
+
+    def finished_jobs_at(layout):
+        if isinstance(jobs := jobs_at(layout), AssertionError):
+            raise jobs
+        return jobs
+
+    return finished_jobs_at
+
+
+def reference_for(job, weights, teacher_run, step):
+    recipe = job.recipe()
+    shape = LlamaConfig(dim=2, layers=1, heads=1, vocab_size=2)
+    skip = MtpSkip(MtpSkip.Config(**recipe.objectives.get("mtp_skip", {})), Context(shape, seed=recipe.seed))
+    teacher = llama(teacher_run, read_tensors(teacher_run))
+    return Reference(job.folder, weights, recipe.objectives, teacher, recipe.teacher.layer, skip.offset(step))
+
+
+def second_gradients(job):
+    before, after = job.tensors("exp_avg", 1), job.tensors("exp_avg", 2)
+    return {name: (after[name].double() - 0.9 * before[name].double()) / 0.1 for name in after}
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"), [(layout, case) for layout, (_, cases) in LAYOUTS.items() for case in cases]
+)
+def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
+    job = trained(layout)[case]
+    recipe, line, weights = job.recipe(), job.metrics()[1], job.tensors(step=1)
+    documents = documents_of(rows[: recipe.train.global_batch])
+    exact = recipe.train.precision == "fp32"
+    computed_with = weights if exact else {name: weight.bfloat16().float() for name, weight in weights.items()}
+    figures, gradients = reference_for(job, computed_with, teacher_run, 2).run(documents)
+
+    logged = {key: value for key, value in line.items() if key.startswith("loss")}
+    assert logged == pytest.approx(figures, rel=1e-5 if exact else 2**-7)
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
+    assert line["grad_norm"] == pytest.approx(norm, rel=1e-5 if exact else 2**-6)
+    if recipe.train.clip:
+        assert norm > 2 * recipe.train.clip
+        gradients = {name: gradient * recipe.train.clip / norm for name, gradient in gradients.items()}
+    if not exact:
+        # Each of some dozens of operations in a row rounds to 2^-9.
+        for name, gradient in second_gradients(job).items():
+            assert (gradient - gradients[name]).norm() < 2**-4 * gradients[name].norm(), name
+        return
+    assert_close(second_gradients(job), gradients, 1e-5)
+
+    first, second, updated = job.tensors("exp_avg", 1), job.tensors("exp_avg_sq", 1), {}
+    for name, gradient in gradients.items():
+        mean = (0.9 * first[name] + 0.1 * gradient) / (1 - 0.9**2)
+        square = (0.95 * second[name] + 0.05 * gradient**2) / (1 - 0.95**2)
+        decay = 0.1 * (gradient.ndim > 1)
+        updated[name] = weights[name] * (1 - 0.03 * decay) - 0.03 * mean / (square.sqrt() + 1e-3)
+    assert_close(job.tensors(step=2), updated, 1e-5)
+
+
+@pytest.mark.parametrize("layout", ["1x1x1", "2x2x2"])
+def test_validation_and_its_diagnostics_match_the_reference(trained, rows, teacher_run, layout):
+    job = trained(layout)["all"]
+    line = job.metrics()[-1]
+    reference = reference_for(job, job.tensors(), teacher_run, 0)
+    figures, _ = reference.run(documents_of(rows[:5]), corpus=documents_of(rows))
+
+    deep = {label for label, depth in reference.means if depth > 1}
+    figures |= {f"loss/{label}/{k}": mean.item() for (label, k), mean in reference.means.items() if label in deep}
+    for (label, k), agreed in reference.agreements.items():
+        if label != "ntp":
+            figures[f"agreement/{label}/{k}"] = sum(agreed) / len(agreed)
+    singular = torch.linalg.svdvals(torch.stack(reference.states))
+    figures["effective_rank"] = torch.distributions.Categorical(singular).entropy().exp().item()
+    assert any(0 < value < 1 for key, value in figures.items() if key.startswith("agreement"))
+    logged = {key.removeprefix("val/"): value for key, value in line.items() if key.startswith("val/")}
+    assert logged == pytest.approx(figures, rel=1e-5)
+
+
+def test_the_reverse_model_is_ntp_on_reversed_documents_with_prompts_scored(teacher_run, rows):
+    job = Job(teacher_run, None)
+    backwards = [Document(each.row, each.x[::-1], 0) for each in documents_of(rows)]
+    figures, gradients = Reference(teacher_run, job.tensors(step=1), {}).run(backwards)
+    assert job.losses()[1] == pytest.approx(figures["loss"], rel=1e-5)
+    assert_close(second_gradients(job), gradients, 1e-5)
+
+
+def test_every_export_is_a_plain_llama_of_one_size(trained):
+    from transformers import AutoModelForCausalLM
+
+    sizes = set()
+    for case in ["ntp", *ALONE, "all", "plug-in"]:
+        folder = trained("1x1x1")[case].folder / "hf"
+        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert type(model).__name__ == "LlamaForCausalLM" and not any(report.values())
+        assert (folder / "heads.safetensors").exists() == (case != "ntp")
+        sizes.add(model.num_parameters())
+    assert len(sizes) == 1
+
+
+def test_weight_zero_leaves_the_run_as_ntp_alone(tmp_path, text_data, teacher_run):
+    """On shuffled text, so that it also shows the same initial weights and the same data order."""
+    plain = Job(tmp_path / "plain", text_data, "train.steps=3")
+    silent = plain.but(" ".join(f"objectives.{name}.weight=0" for name in ALONE), tmp_path / "silent")
+    train(plain, silent.but(f"teacher.path={teacher_run}"))
+    assert silent.losses() == plain.losses()
+    for kind in ("exp_avg", "weight"):
+        backbone = {name: tensor for name, tensor in silent.tensors(kind).items() if not name.startswith("objectives.")}
+        assert_close(backbone, plain.tensors(kind), 1e-6)
+
+
+def test_a_schedule_scales_an_objective_from_step_to_step(tmp_path, text_data):
+    job = Job(tmp_path, text_data, "train.steps=5 objectives.mtp.weight=2 objectives.mtp.schedule=[[2,1],[4,0.5]]")
+    train(job)
+    assert [line["weight/mtp"] for line in job.metrics()] == [2, 2, 1.5, 1, 1]
+    for line in job.metrics():
+        assert line["loss"] == pytest.approx(line["loss/ntp"] + line["weight/mtp"] * line["loss/mtp"])

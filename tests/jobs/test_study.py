@@ -1,0 +1,103 @@
+"""Studies, and wandb."""
+
+import contextlib
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import Job, command, foresight, on_ranks, roll_back, train, train_here
+
+from data_pipeline.errors import InputError
+from megatron_ext.config.merging import shipped
+from megatron_ext.jobs.recipes import load_recipe
+from megatron_ext.jobs.study import load_study
+from megatron_ext.launch.world import fit_to_world
+
+
+def runs_of(job):
+    return load_study(job.arguments[0], job.arguments[1:], lambda recipe: fit_to_world(recipe, None, 0)).runs
+
+
+def test_a_study_sweeps_objectives_budgets_and_seeds_and_shares_its_teachers(tmp_path, text_data):
+    sweep = "sweep.objectives=[ntp,fsp_revlm,nextlat+fsp_revlm] sweep.seeds=[0,1] sweep.unique_tokens=[320,640]"
+    runs = runs_of(Job(tmp_path, text_data, f"{sweep} objectives.nextlat.horizon=3"))
+    assert {recipe.objectives["nextlat"]["horizon"] for recipe, _ in runs if "nextlat" in recipe.objectives} == {3}
+    students = [(recipe, teacher) for recipe, teacher in runs if not recipe.data.reverse]
+    assert len({(*recipe.objectives, recipe.seed, recipe.data.unique_tokens) for recipe, _ in students}) == 12
+    assert len(runs) == 12 + 4 and len(runs_of(Job(tmp_path, text_data, f"{sweep} teacher.seed=0"))) == 12 + 2
+    for recipe, teacher in students:
+        assert (teacher is not None) == ("fsp_revlm" in recipe.objectives)
+        assert not teacher or (teacher.seed, teacher.data.unique_tokens) == (recipe.seed, recipe.data.unique_tokens)
+    with pytest.raises(InputError, match=r"objectives.mtpp: unknown .* the study's run mtpp"):
+        runs_of(Job(tmp_path, text_data, "sweep.objectives=[mtpp]"))
+
+
+@pytest.mark.parametrize("name", [name for name in shipped() if name.endswith("-study")])
+def test_every_shipped_study_compares_objectives_with_ntp(name):
+    chosen = {tuple(recipe.objectives) for recipe, _ in load_study(name, [], lambda recipe: recipe).runs}
+    assert () in chosen and len(chosen) > 1
+
+
+def test_the_small_path_star_study_runs_the_shipped_recipes():
+    runs = {Path(run.run_dir).name: run for run, _ in load_study("path-star-small-study", [], lambda run: run).runs}
+    variants = {name: [name] for name in ("ntp", "nextlat", "fsp_bow")}
+    for variant, (name, *changes) in (variants | {"ntp-fast": ["fsp_bow", "objectives.fsp_bow=off"]}).items():
+        alone, elsewhere = load_recipe(f"path-star-small-{name}", ["seed=1", *changes]), {"run_dir", "data", "wandb"}
+        assert runs[f"{variant}-seed1"].model_dump(exclude=elsewhere) == alone.model_dump(exclude=elsewhere)
+
+
+def test_a_studys_runs_share_their_processes_and_a_rerun_does_only_what_is_missing(tmp_path, text_data):
+    (plugin := tmp_path / "loud.py").write_text(
+        "import os\nfrom megatron_ext.objectives.mtp import Mtp\n"
+        "class Loud(Mtp):\n    name = 'loud'\n"
+        "    def __init__(self, *given):\n        super().__init__(*given)\n        os.write(1, b'process %d ' % os.getpid())\n"
+    )
+    study = Job(tmp_path, text_data, f"sweep.objectives=[fsp_revlm,loud,loud+mtp] plugins={plugin} parallel.dp=2")
+    printed = foresight("study", *study.arguments).stdout
+    processes = re.findall(r"process (\d+)", printed)
+    assert "0 of the study's 4 runs" in printed and (len(processes), len(set(processes))) == (4, 2)
+    assert "4 of the study's 4 runs" in command("study", *study.arguments)
+    wider = command("study", *study.but("sweep.objectives=[fsp_revlm,fsp_revlm+mtp]").arguments, "--dry-run")
+    assert wider.splitlines()[1:] == [f"to do: {tmp_path}/fsp_revlm+mtp"]
+
+
+def wandb_history(folder, key="step"):
+    """By run id, the steps in the offline files, in order."""
+    from wandb.proto import wandb_internal_pb2
+
+    found = {}
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime):
+        content, at, pending = file.read_bytes(), 7, b""
+        while at + 7 <= len(content):  # LevelDB's log: blocks of 32 KiB, in which each piece has a header of 7 bytes
+            at += left if (left := -at % 32768) < 7 else 0
+            size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+            pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
+            if kind in (1, 4):
+                items, pending = wandb_internal_pb2.Record.FromString(pending).history.item, b""
+                steps = [json.loads(item.value_json) for item in items if key in (item.key, *item.nested_key)]
+                found.setdefault(file.stem, []).extend(steps)
+    return found
+
+
+def _warnings_of(job):
+    with contextlib.redirect_stderr(io.StringIO()) as warnings:
+        train_here([job])
+    return warnings.getvalue()
+
+
+def test_wandb_is_one_run_that_drops_nothing_after_a_rollback_and_its_failure_stops_nothing(tmp_path, text_data):
+    job = Job(tmp_path, text_data, "train.steps=2")
+    train(job)
+    assert not (tmp_path / "wandb").exists()
+    job = job.but("wandb.project=test wandb.offline=true train.steps=4")
+    train(job)
+    roll_back(job, 2)
+    train(job.but("train.steps=5"))
+    assert list(wandb_history(tmp_path).values()) == [[1, 2, 3, 4, 3, 4, 5]]
+
+    shutil.rmtree(tmp_path / "wandb")
+    (tmp_path / "wandb").touch()
+    assert "wandb failed" in on_ranks(1, _warnings_of, job.but("train.steps=6"))[0] and len(job.metrics()) == 6
