@@ -53,7 +53,8 @@ def test_a_studys_runs_share_their_processes_and_a_rerun_does_only_what_is_missi
     (plugin := tmp_path / "loud.py").write_text(
         "import os\nfrom megatron_ext.objectives.mtp import Mtp\n"
         "class Loud(Mtp):\n    name = 'loud'\n"
-        "    def __init__(self, *given):\n        super().__init__(*given)\n        os.write(1, b'process %d ' % os.getpid())\n"
+        "    def __init__(self, *given):\n        super().__init__(*given)\n"
+        "        os.write(1, b'process %d ' % os.getpid())\n"
     )
     study = Job(tmp_path, text_data, f"sweep.objectives=[fsp_revlm,loud,loud+mtp] plugins={plugin} parallel.dp=2")
     printed = foresight("study", *study.arguments).stdout
