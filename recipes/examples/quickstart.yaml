@@ -1,4 +1,4 @@
-# The two-stage job at laptop size: a reverse model, then a student with NextLat and FSP-RevLM, on two pipeline
+# The two-phase job at laptop size: a reverse model, then a student with NextLat and FSP-RevLM, on two pipeline
 # stages. The corpus is the source of your own Python's standard library.
 model:
   dim: 128

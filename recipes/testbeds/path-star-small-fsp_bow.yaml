@@ -1,4 +1,4 @@
-# The bag is the rest of the path. The high weight and rate make the shared layers find it: otherwise the head finds it
+# The bag is the rest of the path. The high weight and learning rate make the shared layers find it: otherwise the head finds it
 # alone, and the model stays at chance.
 extends: path-star-small-ntp
 objectives:
