@@ -1,1 +1,1 @@
-"""Text -> tokenizer -> packed MDS shards -> batches."""
+"""Trains tokenizers, packs text into MDS shards, and loads batches from those shards."""

@@ -1,4 +1,4 @@
-"""Writes that a kill leaves either whole or absent."""
+"""Writes files and folders atomically, so that a kill leaves each one either complete or absent."""
 
 import os
 import shutil

@@ -1,16 +1,16 @@
-"""The ways in which a command ends early with no fault of its own."""
+"""Defines the exceptions that end a command early for a reason other than a bug."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class InputError(Exception):
-    """Bad input. The command line shows the message alone, so it names the cause and a fix in one line."""
+    """The input is bad. The command line shows only the message, so it names the cause and a fix in one line."""
 
 
 @contextmanager
 def about(key: str) -> Iterator[None]:
-    """Names the setting that an error comes from, where the code that raises it cannot know."""
+    """Prefix an InputError with the setting that caused it, which the code that raises it cannot know."""
     try:
         yield
     except InputError as error:
@@ -20,4 +20,4 @@ def about(key: str) -> Iterator[None]:
 class Stopped(Exception):
     """The work was asked to stop, and has saved all that it did."""
 
-    STATUS = 75  # EX_TEMPFAIL: not finished, so that what depends on it does not start
+    STATUS = 75  # EX_TEMPFAIL: the job is unfinished, so jobs that depend on it must not start

@@ -1,4 +1,4 @@
-"""What a dataset says about itself. The manifest is written last, so its presence means that the dataset is whole."""
+"""Defines a dataset's manifest. It is written last, so its presence means that the dataset is complete."""
 
 import hashlib
 import json
@@ -51,11 +51,11 @@ class Manifest(BaseModel):
     seq_len: int
     rows_per_shard: int  # in every shard but a split's last
     splits: dict[str, SplitCounts]
-    checksums: dict[str, str]  # of every file but the shards, whose checksums are in the indexes
+    checksums: dict[str, str]  # covers every file but the shards, whose checksums are in the indexes
 
     @property
     def id(self) -> str:
-        """Equal for two datasets with the same rows and vocabulary, wherever they lie."""
+        """Return a hash that is equal for two datasets with the same rows and vocabulary, wherever they are stored."""
         indexes = [self.checksums[f"{split}/index.json"] for split in SPLITS]
         return checksum(json.dumps([self.tokenizer.fingerprint, indexes]).encode())
 
@@ -76,7 +76,7 @@ def damaged(location: str, cause: str) -> InputError:
 
 @dataclass(frozen=True)
 class Frequencies:
-    """Counts over the training split."""
+    """Holds token and document counts over the training split."""
 
     tokens: NDArray[np.int64]  # [V], how often each token occurs
     documents: NDArray[np.int64]  # [V], how many documents hold it

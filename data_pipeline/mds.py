@@ -73,7 +73,7 @@ def write_index(folder: Path, shards: int) -> None:
 
 
 def _encode(array: NDArray[Any]) -> bytes:
-    """A byte for the rank and the width of the shape's numbers, then the shape, then the values."""
+    """Encode an array as one byte for its rank and its shape's integer width, then the shape, then the values."""
     width = next(width for width in range(4) if max(array.shape) < 1 << (8 << width))
     shape = b"".join(size.to_bytes(1 << width, "little") for size in array.shape)
     return bytes([array.ndim << 2 | width]) + shape + array.tobytes()

@@ -1,4 +1,4 @@
-"""Child processes that end with their parent."""
+"""Starts child processes that end with their parent."""
 
 import ctypes
 import multiprocessing
@@ -39,14 +39,14 @@ def _start_worker(parent: int) -> None:
 
 
 def worker_pool(workers: int) -> ProcessPoolExecutor:
-    """Like any spawned pool, it needs a calling script to have an `if __name__ == "__main__"` guard."""
+    """Return a pool of spawned workers. The calling script needs an `if __name__ == "__main__"` guard."""
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (os.getpid(),))
 
 
 def ordered_map(
     pool: ProcessPoolExecutor, function: Callable[[Task], Result], tasks: Iterable[Task], ahead: int
 ) -> Iterator[Result]:
-    """`pool.map` that draws at most `ahead` tasks beyond the results taken, so that memory stays flat."""
+    """Map like `pool.map`, but submit at most `ahead` tasks beyond the results taken, so memory stays flat."""
     pending: deque[Future[Result]] = deque()
     try:
         for task in tasks:

@@ -1,4 +1,4 @@
-"""A row of packed documents: as it is stored, and as the model takes it."""
+"""Converts rows of packed documents from their stored form to the model's input."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ NO_LABEL = -1
 
 @dataclass(frozen=True)
 class Row:
-    """Here a document means its part in this row. Positions past `lengths.sum()` are padding."""
+    """Holds a stored row. A document here is its part in this row. Positions past `lengths.sum()` are padding."""
 
     tokens: Ints  # [T]
     lengths: Ints  # [documents]
@@ -25,9 +25,9 @@ class Row:
 
 
 def expand(rows: Sequence[Row]) -> NDArray[np.int32]:
-    """[rows, 3, T]: tokens, positions and labels. Each padding token is a document of its own.
+    """Return tokens, positions and labels as [rows, 3, T]. Each padding token is a document of its own.
 
-    All at once, since for short rows numpy's calls cost more than their work.
+    All rows are expanded together, since for short rows numpy's call overhead exceeds the work itself.
     """
     expanded = blank_rows(len(rows), len(rows[0].tokens))
     tokens, positions, labels = expanded.swapaxes(0, 1)
@@ -47,7 +47,7 @@ def expand(rows: Sequence[Row]) -> NDArray[np.int32]:
 
 
 def blank_rows(count: int, seq_len: int) -> NDArray[np.int32]:
-    """[count, 3, T] of nothing but padding."""
+    """Return [count, 3, T] rows that hold only padding."""
     rows = np.zeros((count, 3, seq_len), np.int32)
     rows[:, 2] = NO_LABEL
     return rows

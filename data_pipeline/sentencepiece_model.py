@@ -36,11 +36,10 @@ def convert(path: Path) -> tuple[tokenizers.Tokenizer, int, int]:
     if not any(re.search("[^ ] ", text) for text in texts):
         # No piece runs from a word into a space, so cutting there changes no id, and words can be cached.
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(" *[^ ]+"), "isolated")
-    unprefix = [decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *unprefix])
-    backend.add_special_tokens(
-        [t for t, kind in zip(texts, kinds, strict=True) if kind in (Piece.CONTROL, Piece.UNKNOWN)]
-    )
+    strip_prefix = [decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip_prefix])
+    special = [text for text, kind in zip(texts, kinds, strict=True) if kind in (Piece.CONTROL, Piece.UNKNOWN)]
+    backend.add_special_tokens(special)
     backend.add_tokens(symbols)
     return backend, spec.bos_id if spec.bos_id >= 0 else spec.eos_id, spec.eos_id
 

@@ -1,4 +1,4 @@
-"""The one encoder. Every kind of tokenizer becomes a `tokenizer.json`, which packs the data and goes into the export,
+"""Converts every kind of tokenizer to one `tokenizer.json`. That file both packs the data and goes into the export,
 so that training and inference cannot disagree about an id."""
 
 import hashlib
@@ -11,6 +11,7 @@ from pathlib import Path
 import tokenizers
 
 from .errors import InputError
+from .manifest import TokenizerInfo
 from .sentencepiece_model import MODEL_FILE, convert
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -31,14 +32,14 @@ class Tokenizer:
             self.backend.add_special_tokens(plain)
         self.backend.encode_special_tokens = True  # text that spells a special token stays text
         if isinstance(self.backend.model, tokenizers.models.Unigram):
-            self._cut_special_spellings()
+            self._split_special_token_text()
         bos = self.backend.id_to_token(self.bos)
         self.backend.post_processor = tokenizers.processors.TemplateProcessing(
             single="BOS $A", pair="BOS $A BOS $B", special_tokens=[{"id": "BOS", "ids": [self.bos], "tokens": [bos]}]
         )
 
-    def _cut_special_spellings(self) -> None:
-        """A unigram model matches its whole vocabulary, "</s>" included, so cut such text after its first character."""
+    def _split_special_token_text(self) -> None:
+        """Split special-token text after its first character, or a unigram model would match "</s>" as that token."""
         special = [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
         cuts = [f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in sorted(special)]
         pattern = "|".join([*cuts, "<(?=0x[0-9A-F]{2}>)"])
@@ -53,7 +54,7 @@ class Tokenizer:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers in which every id means the same, however their files are written."""
+        """Return a hash that is equal for two tokenizers whose ids mean the same, however their files are written."""
         meaning = [sorted(self.backend.get_vocab().items()), self.bos, self.eos]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
 
@@ -61,15 +62,20 @@ class Tokenizer:
     def lossless(self) -> bool:
         return self.decode(self.encode([PROBE])[0]) == PROBE
 
+    def info(self, name: str) -> TokenizerInfo:
+        return TokenizerInfo(
+            name=name, fingerprint=self.fingerprint, vocab_size=self.vocab_size, bos=self.bos, eos=self.eos
+        )
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids without BOS or EOS."""
+        """Return each text's token ids, without BOS or EOS."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=False))
 
     def files(self, adds_bos: bool = True) -> dict[str, bytes]:
-        """What `AutoTokenizer` loads."""
+        """Return the files that `AutoTokenizer` loads, by name."""
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": self.backend.id_to_token(self.bos),
@@ -100,7 +106,7 @@ class Tokenizer:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """From a folder, a sentencepiece model file, or a name on the Hugging Face hub."""
+    """Load a tokenizer from a folder, a sentencepiece model file, or a name on the Hugging Face hub."""
     path = Path(name).expanduser()
     if path.is_file() and path.name == FILES[0]:
         path = path.parent

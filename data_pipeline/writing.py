@@ -1,4 +1,4 @@
-"""Rows -> a dataset's shards and its manifest."""
+"""Writes rows to a dataset's shards, and writes its manifest."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,23 +7,13 @@ import numpy as np
 
 from .atomic import new_folder, write_file
 from .errors import InputError
-from .manifest import (
-    FREQUENCIES,
-    MANIFEST,
-    SPLITS,
-    TOKENIZER,
-    Frequencies,
-    Manifest,
-    SplitCounts,
-    TokenizerInfo,
-    checksum,
-)
+from .manifest import FREQUENCIES, MANIFEST, SPLITS, TOKENIZER, Frequencies, Manifest, SplitCounts, checksum
 from .mds import write_index, write_shard
 from .rows import NO_LABEL, Row, expand
 from .tokenizer import Tokenizer
 
 SHARD_BYTES = 32 << 20
-COUNTED_ROWS = 256  # at a time
+COUNTED_ROWS = 256  # how many rows are counted at a time
 
 
 def token_dtype(vocab_size: int) -> str:
@@ -31,7 +21,7 @@ def token_dtype(vocab_size: int) -> str:
 
 
 def rows_per_shard(row_bytes: int, shard_bytes: int = SHARD_BYTES) -> int:
-    """A power of two, so that the blocks of the data order tile the shards."""
+    """Return a power of two, so that the blocks of the data order tile the shards."""
     return 1 << (max(1, shard_bytes // row_bytes).bit_length() - 1)
 
 
@@ -54,26 +44,16 @@ def write_manifest(
     frequencies: Frequencies,
     others: Mapping[str, bytes] | None = None,
 ) -> Manifest:
-    """The last step, after both splits' indexes."""
+    """Write the tokenizer, the frequencies and the manifest. Call it last, after both splits' indexes exist."""
     (out / TOKENIZER).mkdir(exist_ok=True)
     files = {f"{TOKENIZER}/{name}": content for name, content in tokenizer.files().items()}
     files |= {FREQUENCIES: frequencies.to_bytes(), **(others or {})}
     for name, content in files.items():
         write_file(out / name, content)
     names = [*files, *(f"{split}/index.json" for split in SPLITS)]
-    manifest = Manifest(
-        tokenizer=TokenizerInfo(
-            name=tokenizer_name,
-            fingerprint=tokenizer.fingerprint,
-            vocab_size=tokenizer.vocab_size,
-            bos=tokenizer.bos,
-            eos=tokenizer.eos,
-        ),
-        seq_len=seq_len,
-        rows_per_shard=shard_rows,
-        splits=splits,
-        checksums={name: checksum((out / name).read_bytes()) for name in names},
-    )
+    checksums = {name: checksum((out / name).read_bytes()) for name in names}
+    info = tokenizer.info(tokenizer_name)
+    manifest = Manifest(tokenizer=info, seq_len=seq_len, rows_per_shard=shard_rows, splits=splits, checksums=checksums)
     write_file(out / MANIFEST, manifest.model_dump_json(indent=2).encode())
     return manifest
 
@@ -86,7 +66,7 @@ def write_dataset(
     shard_bytes: int = SHARD_BYTES,
     files: Mapping[str, bytes] | None = None,
 ) -> Manifest:
-    """A dataset from rows made in Python, which may have prompts or labels of their own. It also keeps `files`."""
+    """Write a dataset from rows made in Python, which may have their own prompts or labels. Store `files` in it."""
     vocab_size, seq_len = tokenizer.vocab_size, len(train[0].tokens)
     dtype = token_dtype(vocab_size)
     shard_rows = rows_per_shard(seq_len * np.dtype(dtype).itemsize, shard_bytes)
@@ -119,12 +99,11 @@ def _count(rows: Sequence[Row], vocab_size: int) -> Frequencies:
     counts = Frequencies(*(np.zeros(size, np.int64) for size in (vocab_size, vocab_size, len(rows[0].tokens) + 1)))
     for start in range(0, len(rows), COUNTED_ROWS):
         part = rows[start : start + COUNTED_ROWS]
-        tokens, _, labels = np.concatenate(
-            [ints[:, : row.lengths.sum()] for row, ints in zip(part, expand(part), strict=True)], axis=1
-        )
+        unpadded = [ints[:, : row.lengths.sum()] for row, ints in zip(part, expand(part), strict=True)]
+        tokens, _, labels = np.concatenate(unpadded, axis=1)
         lengths = np.concatenate([row.lengths for row in part]).astype(np.int64)
-        owners = np.repeat(np.arange(len(lengths)), lengths)
+        document_ids = np.repeat(np.arange(len(lengths)), lengths)
         np.add.at(counts.tokens, tokens, 1)
-        np.add.at(counts.documents, np.unique(owners * vocab_size + tokens) % vocab_size, 1)
-        np.add.at(counts.targets, np.bincount(owners[labels != NO_LABEL], minlength=len(lengths)), 1)
+        np.add.at(counts.documents, np.unique(document_ids * vocab_size + tokens) % vocab_size, 1)
+        np.add.at(counts.targets, np.bincount(document_ids[labels != NO_LABEL], minlength=len(lengths)), 1)
     return counts

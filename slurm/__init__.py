@@ -1,1 +1,1 @@
-"""Submission to Slurm, installed as `megatron_ext.slurm`."""
+"""Submits jobs to Slurm. This package is installed as `megatron_ext.slurm`."""

@@ -1,4 +1,4 @@
-"""What is left to do for a recipe, and what would otherwise fail hours after it was queued."""
+"""Works out what is left to do for a recipe, and catches what would otherwise fail hours after it was queued."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ from megatron_ext.runs.directory import RunDirectory
 
 from .site import Site
 
-BYTES_PER_TOKEN = 3  # of text as it is stored; compressed files hold more tokens than this says
+BYTES_PER_TOKEN = 3  # for text as it is stored; this underestimates the tokens in compressed files
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Work:
 
 
 def work_left(recipe: Recipe, teacher_is_coming: bool = False) -> Work:
-    """With the data at hand, this makes every check that `foresight train` would."""
+    """Return the work that remains. If the data exists, this makes every check that `foresight train` would."""
     check_before_data(recipe)
     data = pending_data(recipe)
     if data or teacher_is_coming:
@@ -58,28 +58,27 @@ def check_data(recipe: Recipe, work: Work, teacher_is_coming: bool = False) -> N
         trained_teacher(path, None, "teacher.path")
 
 
-class Needs:
-    """Adds up what several runs need of each disk."""
+class ResourceCheck:
+    """Adds up the space that several runs need on each disk, and checks that it is free."""
 
     def __init__(self, site: Site) -> None:
         self.site, self._bytes = site, Counter[int]()
 
     def add_data(self, recipe: Recipe, datasets: list[Pending]) -> None:
-        """Preparing takes twice the result."""
+        """Reserve space for the datasets. Preparing one takes twice its final size."""
         for dataset in datasets:
             width = 2 if token_dtype(JobSpec.of(recipe).model.vocab_size) == "uint16" else 4
-            self._take(dataset.out, 2 * width * dataset.source_bytes() // BYTES_PER_TOKEN, "the data")
+            self._reserve(dataset.out, 2 * width * dataset.source_bytes() // BYTES_PER_TOKEN, "the data")
 
     def add_run(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> None:
-        check_backends(
-            recipe.speed, recipe.parallel.device, dtype_of(recipe.train.precision), installed=self.site.setup is None
-        )
+        dtype = dtype_of(recipe.train.precision)
+        check_backends(recipe.speed, recipe.parallel.device, dtype, installed=self.site.setup is None)
         student = JobSpec.of(recipe, teacher)
         for spec in ([student.teacher_phase()] if work.teacher else []) + [student] * work.student:
             each = spec.recipe
             copies = spec.checkpoints_kept - len(RunDirectory(each.run_dir).checkpoint_folders())
-            self._take(Path(each.run_dir), max(1, copies) * spec.checkpoint_bytes, "checkpoints")
-            self._take(Path(each.run_dir), 4 * spec.parameters["total"], "checkpoints and the export")
+            self._reserve(Path(each.run_dir), max(1, copies) * spec.checkpoint_bytes, "checkpoints")
+            self._reserve(Path(each.run_dir), 4 * spec.parameters["total"], "checkpoints and the export")
             if self.site.gpu_gb and each.parallel.device == "cuda":
                 peak = self.site.estimator(spec).peak_bytes
                 if peak > self.site.estimator.hardware.usable_bytes:
@@ -88,7 +87,7 @@ class Needs:
                         "`foresight plan` lists layouts that fit"
                     )
 
-    def _take(self, path: Path, size: int, what: str) -> None:
+    def _reserve(self, path: Path, size: int, what: str) -> None:
         existing = next(folder for folder in (path, *path.parents) if folder.exists())
         if not os.access(existing, os.W_OK):
             raise InputError(f"{existing} cannot be written to, and {what} would go there; choose another folder")

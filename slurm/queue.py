@@ -1,4 +1,4 @@
-"""One submission of one run: a numbered folder under the run's `slurm/`, and the jobs that it put in the queue."""
+"""Submits one run: writes a numbered folder under the run's `slurm/`, and puts its jobs in the queue."""
 
 import shlex
 import shutil
@@ -17,13 +17,13 @@ JOBS = "jobs"
 
 
 def next_folder(submissions: Path) -> Path:
-    """A new one each time, since queued jobs still read the recipe that they were submitted with."""
+    """Return a new folder each time, since queued jobs still read the recipe that they were submitted with."""
     numbers = [int(path.name) for path in submissions.glob("*") if path.name.isdecimal()]
     return submissions / str(max(numbers, default=0) + 1)
 
 
 def queued_jobs(submissions: Path) -> list[str]:
-    """Those of the run's earlier submissions that still wait or run, oldest first."""
+    """Return the jobs of the run's earlier submissions that are still pending or running, oldest first."""
     ours = [job for file in submissions.glob(f"*/{JOBS}") for job in file.read_text().split()]
     if not ours:
         return []
@@ -32,16 +32,16 @@ def queued_jobs(submissions: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class Submission:
-    """Each script starts when the one before it has succeeded."""
+    """Holds a chain of scripts, each of which starts when the one before it has succeeded."""
 
     recipe: Recipe
     folder: Path
     scripts: list[Script]
 
     def check(self) -> None:
-        """Slurm's own opinion of the account, the partition, the time and the nodes."""
+        """Ask Slurm whether it accepts the account, the partition, the time and the nodes."""
         for script in self.scripts:
-            _slurm("sbatch", "--test-only", given=script.text)
+            _slurm("sbatch", "--test-only", stdin=script.text)
 
     def write(self) -> list[Path]:
         self.folder.mkdir(parents=True)
@@ -63,7 +63,7 @@ class Submission:
             print(f"  job=$(sbatch --parsable {'--dependency=afterok:$job ' * bool(number)}{shlex.quote(str(path))})")
 
     def queue(self, after: Sequence[str] = ()) -> list[str]:
-        """All the jobs, or none."""
+        """Queue all the jobs and return their ids. If one fails to queue, cancel the others."""
         jobs: list[str] = []
         try:
             for path in self.write():
@@ -79,10 +79,10 @@ class Submission:
         return jobs
 
 
-def _slurm(*command: str, given: str = "") -> str:
+def _slurm(*command: str, stdin: str = "") -> str:
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]} is not on the PATH; submit from a Slurm login node, or use --dry-run")
-    done = subprocess.run(command, input=given, capture_output=True, text=True)
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True)
     if done.returncode:
         raise InputError(f"Slurm refused: {' '.join(done.stderr.split())}; check the site file and the layout")
     return done.stdout

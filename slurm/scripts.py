@@ -1,4 +1,4 @@
-"""A recipe's jobs, and their sbatch scripts."""
+"""Renders the sbatch scripts for a recipe's jobs."""
 
 import shlex
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class Script:
 
 @dataclass(frozen=True)
 class Scripts:
-    """`folder` holds the scripts, their logs and the pinned recipe."""
+    """Builds one submission's scripts. `folder` holds the scripts, their logs and the pinned recipe."""
 
     site: Site
     recipe: Recipe
@@ -34,8 +34,8 @@ class Scripts:
     def data(self, jobs: int) -> list[Script]:
         make = ("data", "make", RunDirectory(self.folder).recipe_file)
         share = f'{self._foresight(*make)} --rank "$SLURM_ARRAY_TASK_ID" --ranks {jobs}'
-        array = self._on_cpus("tokenize", "Tokenizes one share of the sources.", share, array=f"0-{jobs - 1}")
-        return [array, self._on_cpus("merge", "Packs the shares into datasets.", self._foresight(*make))]
+        array = self._single_task("tokenize", "Tokenizes one share of the sources.", share, array=f"0-{jobs - 1}")
+        return [array, self._single_task("merge", "Packs the shares into datasets.", self._foresight(*make))]
 
     def training(self, phase: str) -> Script:
         site, layout = self.site, self.recipe.parallel
@@ -48,7 +48,7 @@ class Scripts:
             "cpus-per-task": site.cpus_per_rank,
             "mem": site.memory,
         }
-        # One task is no group of ranks: the command then starts its one rank itself.
+        # A single task does not count as a group of ranks, so the command then starts its one rank itself.
         srun = f"srun --kill-on-bad-exit=1 --cpus-per-task={site.cpus_per_rank}"
         command = f"{srun} {self._foresight('train', RunDirectory(self.folder).recipe_file, '--only', phase)}"
         if phase == "student" and self.recipe.evaluation.tasks and self.recipe.evaluation.every:
@@ -57,38 +57,29 @@ class Scripts:
         return self._render("teacher" if phase == "teacher" else "train", about, command, resources, saves=True)
 
     def export(self) -> Script:
-        return self._on_cpus("export", "Writes the model to hf/.", self._foresight("export", self.recipe.run_dir))
+        return self._single_task("export", "Writes the model to hf/.", self._foresight("export", self.recipe.run_dir))
 
     def evaluation(self) -> Script:
-        site, gpus = self.site, min(self.site.evaluation_gpus, self.site.gpus_per_node)
+        gpus = min(self.site.evaluation_gpus, self.site.gpus_per_node)
         command = self._foresight("eval", RunDirectory(self.folder).recipe_file, "--waiting")
-        about = "Evaluates the checkpoints that wait for it."
-        if not gpus:
-            return self._on_cpus("evaluate", about, command)
-        resources = {
-            "partition": site.partition,
-            "ntasks": 1,
-            "gpus-per-node": gpus,
-            "cpus-per-task": gpus * site.cpus_per_rank,
-            "mem": site.memory,
-        }
-        return self._render("evaluate", about, command, resources, saves=False)
+        return self._single_task("evaluate", "Evaluates the checkpoints that wait for it.", command, gpus=gpus)
 
     def report(self) -> Script:
         command = self._foresight("report", self.recipe.run_dir, "--out", f"{self.recipe.run_dir}/report.html")
-        return self._on_cpus("report", "Writes report.html.", command)
+        return self._single_task("report", "Writes report.html.", command)
 
     def _foresight(self, *arguments: object) -> str:
         return shlex.join([self.site.program, *map(str, arguments)])
 
-    def _on_cpus(self, name: str, about: str, command: str, array: str | None = None) -> Script:
+    def _single_task(self, name: str, about: str, command: str, array: str | None = None, gpus: int = 0) -> Script:
         site = self.site
         resources = {
-            "partition": site.cpu_partition or site.partition,
+            "partition": site.partition if gpus else (site.cpu_partition or site.partition),
             "array": array,
             "ntasks": 1,
-            "cpus-per-task": site.cpu_cores,
-            "mem": site.cpu_memory,
+            "gpus-per-node": gpus or None,
+            "cpus-per-task": gpus * site.cpus_per_rank if gpus else site.cpu_cores,
+            "mem": site.memory if gpus else site.cpu_memory,
         }
         return self._render(name, about, command, resources, saves=False)
 
@@ -118,16 +109,13 @@ class Scripts:
             command=command,
             saves=saves,
         )
-        sizes = (
-            f"{key} {value}"
-            for key in ("array", "nodes", "gpus-per-node", "cpus-per-task")
-            if (value := resources.get(key))
-        )
+        summary_keys = ("array", "nodes", "gpus-per-node", "cpus-per-task")
+        sizes = [f"{key} {resources[key]}" for key in summary_keys if resources.get(key)]
         return Script(name, text, f"{about} ({', '.join(sizes)})")
 
 
 def _directive(key: str, value: str | None = None) -> str:
-    """sbatch reads these lines itself: it knows double quotes and backslashes, and expands nothing."""
+    """Format an option for sbatch's own parser, which knows double quotes and backslashes and expands nothing."""
     if value is None:
         return f"--{key}"
     try:

@@ -1,4 +1,4 @@
-"""The site file: what a cluster needs, and a recipe should not know. docs/slurm.md describes the keys."""
+"""Loads the site file: the cluster's settings, which a recipe should not know. docs/slurm.md describes the keys."""
 
 import re
 import sys
@@ -27,7 +27,7 @@ def one_line(text: str) -> str:
 
 
 def minutes_in(time: str) -> float:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Return the minutes in a time in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
         raise ValueError(f"it should be a time as Slurm writes it, such as 24:00:00 or 2-00:00:00, not {time!r}")
     days, _, clock = time.rpartition("-")
@@ -54,7 +54,7 @@ class Site(Section):
     setup: str | None = None
     program: str = str(Path(sys.executable).with_name("foresight"))
     sbatch: list[Line] = []
-    # For the jobs that need no GPU.
+    # These apply to the jobs that need no GPU.
     cpu_partition: Line | None = None
     cpu_cores: Size = 16
     cpu_memory: Line | None = None
@@ -80,7 +80,7 @@ class Site(Section):
         return -(-recipe.parallel.ranks // self.node_ranks)
 
     def fit(self, recipe: Recipe, nodes: int | None) -> Recipe:
-        """Settle the layout. With no `parallel.dp` and no count of nodes, there is one replica."""
+        """Return the recipe with its layout fixed. Without `parallel.dp` or a node count, there is one replica."""
         layout = recipe.parallel
         if nodes:
             if (dp := nodes * self.node_ranks / (layout.tp * layout.pp)) % 1:

@@ -8,12 +8,12 @@ from megatron_ext.eval.benchmarks.callback import check_evaluation
 from megatron_ext.jobs.study import Study
 from megatron_ext.runs.directory import RunDirectory
 
-from .preflight import Needs, Work, check_data, work_left
+from .preflight import ResourceCheck, Work, check_data, work_left
 from .queue import Submission, next_folder, queued_jobs
 from .scripts import Scripts
 from .site import Site
 
-REPORTS = "report"  # among a study's submissions, apart from the jobs that make its data
+REPORTS = "report"  # keeps a study's report submissions apart from those that make its data
 
 
 def submit_recipe(site: Site, recipe: Recipe, dry_run: bool) -> None:
@@ -21,23 +21,23 @@ def submit_recipe(site: Site, recipe: Recipe, dry_run: bool) -> None:
     if not (submission := _submission(site, recipe, work, report=True)).scripts:
         print(f"{recipe.run_dir} is finished; nothing was queued.")
         return
-    if dry_run:  # first, so that the scripts can be read where the checks cannot pass
+    if dry_run:  # show first, so that the scripts can be read where the checks cannot pass
         submission.show()
     elif jobs := queued_jobs(RunDirectory(recipe.run_dir).slurm):
         raise InputError(f"run_dir: {recipe.run_dir} has jobs in the queue; wait, or `scancel {' '.join(jobs)}`")
     check_data(recipe, work)
     check_evaluation(recipe.evaluation)
-    needs = Needs(site)
-    needs.add_data(recipe, work.data)
-    needs.add_run(recipe, work)
+    resources = ResourceCheck(site)
+    resources.add_data(recipe, work.data)
+    resources.add_run(recipe, work)
     if not dry_run:
         submission.check()
         submission.queue()
 
 
 def submit_study(site: Site, study: Study, dry_run: bool) -> None:
-    needs, data = Needs(site), study.pending_data()
-    # By folder: the job that a dependant waits for, or what is yet to be queued and whose jobs it waits for.
+    resources, data = ResourceCheck(site), study.pending_data()
+    # These map a folder to the job that its dependants wait for, or to its unqueued submission and dependencies.
     last_job: dict[str, str] = {}
     planned: dict[str, tuple[Submission, list[str]]] = {}
 
@@ -49,7 +49,7 @@ def submit_study(site: Site, study: Study, dry_run: bool) -> None:
 
     if data and not is_queued(study.base):
         check_data(study.base, work := Work(data, False, False, False), teacher_is_coming=True)
-        needs.add_data(study.base, data)
+        resources.add_data(study.base, data)
         planned[study.base.run_dir] = _submission(site, study.base, work), []
     for recipe, teacher in study.runs:
         waits_for = [each.run_dir for each in (study.base, teacher) if each and each.run_dir in last_job | planned]
@@ -57,7 +57,7 @@ def submit_study(site: Site, study: Study, dry_run: bool) -> None:
             continue
         work = Work([], False, True, True, bool(recipe.evaluation.tasks)) if waits_for else work_left(recipe)
         work = replace(work, export=not recipe.data.reverse)
-        needs.add_run(recipe.model_copy(update={"data": study.base.data}) if data else recipe, work, teacher)
+        resources.add_run(recipe.model_copy(update={"data": study.base.data}) if data else recipe, work, teacher)
         planned[recipe.run_dir] = _submission(site, recipe, work), waits_for
 
     if planned:

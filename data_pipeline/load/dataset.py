@@ -1,4 +1,4 @@
-"""A prepared dataset, local or remote."""
+"""Opens, checks and reads a prepared dataset, local or remote."""
 
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ FULL_CHECK_BYTES = 4 << 30  # past this, a shard's contents are checked only whe
 class Dataset:
     location: str
     manifest: Manifest
-    cache: Cache | None  # for a remote one
+    cache: Cache | None  # only a remote dataset has one
 
     @classmethod
     def open(cls, location: str, cache: Cache | None = None) -> "Dataset":
@@ -59,7 +59,7 @@ class Dataset:
             return Tokenizer.from_saved(Path(folder))
 
     def check(self) -> None:
-        """Refuse a damaged dataset. Remote shards are checked as they arrive."""
+        """Raise if the dataset is damaged. Remote shards are checked later, as they are downloaded."""
         self.frequencies()
         if self.tokenizer().fingerprint != self.manifest.tokenizer.fingerprint:
             raise damaged(self.location, "its tokenizer is not the one that its manifest names")
@@ -71,7 +71,7 @@ class Dataset:
                 shards.check(contents=sum(map(shards.size_of, range(len(shards.entries)))) <= FULL_CHECK_BYTES)
 
     def documents(self, split: str = "train") -> Iterator[str]:
-        """The documents in their stored order, rejoined across rows and decoded."""
+        """Yield the documents in their stored order, rejoined across rows and decoded."""
         tokenizer, shards = self.tokenizer(), self.shards(split)
         ids: list[int] = []
         for number in range(self.manifest.splits[split].rows):

@@ -1,4 +1,4 @@
-"""Reads one data-parallel rank's slots of each global batch, ahead of need."""
+"""Reads and prefetches one data-parallel rank's slots of each global batch."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,28 +43,28 @@ class Loader:
             remote = any(source.dataset.cache for source in self.mixture.sources)
             if remote and (self._fetching is None or self._fetching.done()):
                 # A download that fails here is tried again, and reported, when its rows are due.
-                self._fetching = self._threads.submit(self._fetch_ahead, step + 1)
+                self._fetching = self._threads.submit(self._prefetch_shards, step + 1)
         return rows
 
     def validation(self, source: int, batch: int) -> Rows:
-        """Our slots of a source's validation batch number `batch`. Blank rows fill the last one."""
+        """Return this rank's slots of a source's validation batch number `batch`. Blank rows pad the last batch."""
         indexes = (batch * self.order.slots + slot for slot in self.slots)
         available = len(self.mixture.sources[source].val)
         return self.read("val", [(source, index) if index < available else None for index in indexes])
 
     def read(self, split: str, picks: Sequence[tuple[int, int] | None]) -> Rows:
-        """Each pick is a source and an index among the rows that the run uses of it."""
+        """Read one row per pick: a source, and an index among the rows that the run uses of that source."""
         seq_len = self.mixture.seq_len
         ints = blank_rows(len(picks), seq_len)
         states = np.zeros((len(picks), seq_len, self.state_dim), np.float16) if self.state_dim else None
         rows = {}
-        for place, pick in enumerate(picks):
+        for position, pick in enumerate(picks):
             if pick is not None:
                 source, index = pick
                 row = self.mixture.sources[source].rows(split)[index]
-                rows[place] = Row(**self._shards(source, split)[row])
+                rows[position] = Row(**self._shards(source, split)[row])
                 if states is not None:
-                    states[place] = self._states(source, split)[index]["states"]
+                    states[position] = self._states(source, split)[index]["states"]
         if rows:
             ints[list(rows)] = expand(list(rows.values()))
         return Rows(ints, states)
@@ -72,7 +72,7 @@ class Loader:
     def _read_step(self, step: int) -> Rows:
         return self.read("train", [self.order.pick(step, slot) for slot in self.slots])
 
-    def _fetch_ahead(self, first: int) -> None:
+    def _prefetch_shards(self, first: int) -> None:
         wanted: set[tuple[int, int]] = set()
         size = 0
         for step in range(first, min(first + LOOK_AHEAD, self.last_step + 1)):
@@ -83,7 +83,7 @@ class Loader:
                     continue
                 wanted.add((source, shard))
                 size += shards.size_of(shard)
-                if size > shards.cache.limit // 2:  # any further would push out shards that are needed sooner
+                if size > shards.cache.limit // 2:  # fetching more would evict shards that are needed sooner
                     return
                 shards.fetch(shard)
 

@@ -1,4 +1,4 @@
-"""The data of one run: its datasets, the part of each that it may use, and how much it did use."""
+"""Describes one run's data: its datasets, the subset of each that it may use, and how much it has used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ from ..errors import InputError
 from .dataset import Dataset
 from .order import Order, Ranges, Subset
 
+WeightedDatasets = Mapping[str, tuple[Dataset, float]]  # maps each source's name to its dataset and weight
+
 
 @dataclass(frozen=True)
 class Source:
     name: str
     dataset: Dataset
-    share: float  # of the rows drawn
+    share: float  # the fraction of all rows that are drawn from this source
     train: Subset
     val: list[int]
-    states: Mapping[str, Path] | None = None  # by split, a teacher's stored states for those rows
+    states: Mapping[str, Path] | None = None  # maps each split to a teacher's stored states for those rows
 
     def rows(self, split: str) -> Subset | list[int]:
         return self.train if split == "train" else self.val
@@ -37,24 +39,19 @@ class Mixture:
 
     @classmethod
     def of(
-        cls,
-        datasets: Mapping[str, tuple[Dataset, float]],
-        unique_tokens: int | None = None,
-        subset_seed: int = 0,
-        val_rows: int = 0,
+        cls, datasets: WeightedDatasets, unique_tokens: int | None = None, subset_seed: int = 0, val_rows: int = 0
     ) -> "Mixture":
-        """From each source's dataset and weight. The budget of unique tokens is shared by weight."""
+        """Build the mixture. The budget of unique tokens is divided among the sources by weight."""
         first, _ = next(iter(datasets.values()))
         total = sum(weight for _, weight in datasets.values())
         sources = []
-        # Sorted, so that the order in which a recipe lists its sources changes nothing.
+        # Sort, so that the order in which a recipe lists its sources changes nothing.
         for name, (dataset, weight) in sorted(datasets.items()):
-            _check_alike(dataset, first)
+            _check_compatible(dataset, first)
             manifest = dataset.manifest
             budget = None if unique_tokens is None else round(unique_tokens * weight / total)
-            train = Subset(
-                manifest.splits["train"].rows, manifest.rows_per_shard, _rows_in(budget, dataset), subset_seed
-            )
+            size = _rows_for_budget(budget, dataset)
+            train = Subset(manifest.splits["train"].rows, manifest.rows_per_shard, size, subset_seed)
             held_out = manifest.splits["val"].rows
             taken = min(val_rows, held_out)
             val = [index * held_out // taken for index in range(taken)]
@@ -67,7 +64,7 @@ class Mixture:
 
     @property
     def rows(self) -> int:
-        """In an epoch."""
+        """Return the number of rows in an epoch."""
         return sum(len(source.train) for source in self.sources)
 
     def commonest_tokens(self, count: int) -> list[int]:
@@ -79,7 +76,7 @@ class Mixture:
         return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed, skipped)
 
     def usage(self, order: Order, steps: int) -> dict[str, Usage]:
-        """What the first `steps` steps take from each source. Tokens are whole rows, less a whole dataset's padding."""
+        """Return each source's usage after `steps` steps. Tokens count whole rows, less a whole dataset's padding."""
         usage = {}
         for number, source in enumerate(self.sources):
             drawn, distinct = order.usage(number, steps)
@@ -89,7 +86,7 @@ class Mixture:
         return usage
 
 
-def _check_alike(dataset: Dataset, first: Dataset) -> None:
+def _check_compatible(dataset: Dataset, first: Dataset) -> None:
     ours, theirs = dataset.manifest, first.manifest
     if ours.tokenizer.fingerprint != theirs.tokenizer.fingerprint:
         raise InputError(
@@ -102,16 +99,14 @@ def _check_alike(dataset: Dataset, first: Dataset) -> None:
         )
 
 
-def _rows_in(budget: int | None, dataset: Dataset) -> int:
-    counts, seq_len = dataset.manifest.splits["train"], dataset.manifest.seq_len
+def _rows_for_budget(budget: int | None, dataset: Dataset) -> int:
+    counts, seq_len, location = dataset.manifest.splits["train"], dataset.manifest.seq_len, dataset.location
     if budget is None or counts.tokens == budget:
         return counts.rows
     if budget > counts.rows * seq_len:
         raise InputError(
-            f"data.unique_tokens: {budget:,} are asked of {dataset.location}, which has {counts.tokens:,}; lower it"
+            f"data.unique_tokens: {budget:,} are asked of {location}, which has {counts.tokens:,}; lower it"
         )
     if budget < seq_len:
-        raise InputError(
-            f"data.unique_tokens: {dataset.location} gets {budget}, less than a row of {seq_len}; raise it"
-        )
+        raise InputError(f"data.unique_tokens: {location} gets {budget}, less than a row of {seq_len}; raise it")
     return budget // seq_len

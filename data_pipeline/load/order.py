@@ -1,4 +1,4 @@
-"""The data order: a pure function from seed and step to rows, in which the layout has no part.
+"""Defines the data order: a pure function from seed and step to rows that does not depend on the parallel layout.
 
 Changing anything here changes what a resumed run reads.
 """
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 MIN_BLOCKS = 1024  # a smaller dataset gets blocks smaller than its shards, down to single rows
 WINDOW_BLOCKS = 4
-PERIOD = 720_720  # of a mixture's pattern; it has many divisors, so that simple weights are met exactly
+PERIOD = 720_720  # the length of a mixture's pattern; it has many divisors, so that simple weights are met exactly
 
-Ranges = Sequence[tuple[int, int]]  # each from its first to its last, in rising order
+Ranges = Sequence[tuple[int, int]]  # inclusive (first, last) pairs, in ascending order
 
 
 def batch_at(step: int, skipped: Ranges) -> int:
@@ -26,7 +26,7 @@ def batch_at(step: int, skipped: Ranges) -> int:
 
 
 def permutation(size: int, *key: int | str) -> NDArray[np.int64]:
-    """By sorting SplitMix64 hashes, since numpy may change its generators between versions."""
+    """Return a permutation made by sorting SplitMix64 hashes, as numpy's generators may change between versions."""
     start = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8])
     values = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -35,7 +35,7 @@ def permutation(size: int, *key: int | str) -> NDArray[np.int64]:
 
 
 class Subset:
-    """The first `size` rows of one fixed permutation of a dataset's blocks, so that smaller subsets nest in larger."""
+    """Holds the first `size` rows of a fixed permutation of a dataset's blocks, so smaller subsets nest in larger."""
 
     def __init__(self, rows: int, rows_per_shard: int, size: int, seed: int) -> None:
         self.size = size
@@ -48,25 +48,25 @@ class Subset:
         return self.size
 
     def __getitem__(self, index: int) -> int:
-        """The dataset's row at this place in the subset."""
+        """Return the dataset's row number for this index in the subset."""
         block, offset = divmod(index, self.block)
         return int(self._blocks[block]) * self.block + offset
 
 
 class Lanes:
-    """Epoch after epoch over `size` rows, dealt to the slots of the global batch.
+    """Distributes `size` rows over the slots of the global batch, epoch after epoch.
 
-    Each epoch lines up the blocks in a new order and cuts that line into one lane for each slot. A slot goes through
-    its lane a shuffled window at a time, so it needs few shards at once, and no other slot needs them.
+    Each epoch shuffles the blocks and cuts the result into one contiguous lane per slot. A slot reads its lane one
+    shuffled window at a time, so it needs few shards at once, and no other slot needs them.
     """
 
     def __init__(self, size: int, block: int, slots: int, key: tuple[int | str, ...]) -> None:
         self.size, self.block, self.slots, self.key = size, block, slots, key
-        self._line = lru_cache(4)(self._make_line)
+        self._block_order = lru_cache(4)(self._shuffle_blocks)
         self._shuffle = lru_cache(2 * slots)(permutation)
 
     def index(self, turn: int, slot: int) -> int:
-        """The row that `slot` takes at its turn number `turn`, from 0."""
+        """Return the row that `slot` takes on its draw number `turn`, counted from 0."""
         epoch, sample = divmod(turn * self.slots + slot, self.size)
         # An epoch may begin in mid-batch. Lanes are laid out from the slot at which it does, the longer ones first.
         depth, lane = divmod(sample, self.slots)
@@ -78,18 +78,18 @@ class Lanes:
         shuffle = self._shuffle(min(window, lane_size - window_start), *self.key, epoch, lane, window_start)
         place = lane_start + window_start + int(shuffle[depth % window])
 
-        blocks, starts = self._line(epoch)
+        blocks, starts = self._block_order(epoch)
         at = int(starts.searchsorted(place, "right")) - 1
         return int(blocks[at]) * self.block + place - int(starts[at])
 
-    def _make_line(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _shuffle_blocks(self, epoch: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         blocks = permutation(-(-self.size // self.block), *self.key, epoch)
         sizes = np.minimum(self.block, self.size - blocks * self.block)
         return blocks, np.cumsum(sizes) - sizes
 
 
 class Order:
-    """Which source and row each slot takes at each step.
+    """Decides which source and row each slot takes at each step.
 
     Every slot follows one evenly spread pattern of sources, each slot a place further on than its neighbour. So each
     batch is mixed by weight, and every slot keeps to its own lane in every source.
@@ -98,7 +98,7 @@ class Order:
     def __init__(
         self, subsets: Sequence[Subset], weights: Sequence[float], slots: int, seed: int, skipped: Ranges = ()
     ) -> None:
-        """Step n takes batch n, but for the `skipped` batches: the later ones move up."""
+        """Step n takes batch n, except that `skipped` batches are left out and the later ones move up."""
         self.slots, self.skipped = slots, skipped
         self.lanes = [
             Lanes(len(subset), subset.block, slots, ("order", seed, source)) for source, subset in enumerate(subsets)
@@ -107,16 +107,16 @@ class Order:
         shares = np.maximum(1, np.round(np.array(weights) / sum(weights) * period)).astype(np.int64)
         due = np.concatenate([(np.arange(share) + 0.5) / share for share in shares])
         self._pattern = np.repeat(np.arange(len(shares)), shares)[np.argsort(due, kind="stable")]
-        self._places = [np.flatnonzero(self._pattern == source) for source in range(len(shares))]
+        self._positions = [np.flatnonzero(self._pattern == source) for source in range(len(shares))]
 
     def pick(self, step: int, slot: int) -> tuple[int, int]:
-        """The source, and the index in its subset, for a step counted from 1."""
+        """Return the source and the index in its subset. Steps count from 1."""
         batch = batch_at(step, self.skipped)
         source = int(self._pattern[(slot + batch - 1) % len(self._pattern)])
         return source, self.lanes[source].index(self._turns(source, slot, batch - 1), slot)
 
     def usage(self, source: int, steps: int) -> tuple[int, int]:
-        """The rows that the first `steps` steps draw from a source: in all, and distinct ones.
+        """Return how many rows the first `steps` steps draw from a source: the total, and the distinct ones.
 
         Rows that were skipped in the first epoch count as unseen until the second has ended.
         """
@@ -139,10 +139,9 @@ class Order:
         return drawn, distinct
 
     def _turns(self, source: int, slot: int, steps: int) -> int:
-        """How often `slot` draws from `source` in the first `steps` steps."""
-        places = self._places[source]
+        """Return how often `slot` draws from `source` in the first `steps` steps."""
+        positions = self._positions[source]
         periods, rest = divmod(slot + steps, len(self._pattern))
         periods_before, rest_before = divmod(slot, len(self._pattern))
-        return (periods - periods_before) * len(places) + int(
-            places.searchsorted(rest) - places.searchsorted(rest_before)
-        )
+        remainder = int(positions.searchsorted(rest) - positions.searchsorted(rest_before))
+        return (periods - periods_before) * len(positions) + remainder

@@ -1,4 +1,4 @@
-"""Random access to one folder of MDS shards.
+"""Gives random access to one folder of MDS shards.
 
 This uses mosaicml-streaming's readers and downloaders but not its iterator, whose order depends on the layout.
 """
@@ -43,7 +43,7 @@ class Shards:
 
     def fetch(self, shard: int) -> None:
         """Make the shard ready to read."""
-        from streaming.base.format import reader_from_json  # takes seconds
+        from streaming.base.format import reader_from_json  # this import takes seconds
 
         name = self._name(shard)
         if self.cache is not None:

@@ -1,4 +1,4 @@
-"""Where a dataset's files come from: a local folder, or object storage through a bounded cache."""
+"""Reads a dataset's files from a local folder, or from object storage through a bounded cache."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ def is_remote(location: str) -> bool:
 
 
 class Downloader:
-    """Keeps its client, and so its connection, from one file to the next."""
+    """Downloads files, reusing one client and its connection."""
 
     def __init__(self) -> None:
         self._client: Any = None
@@ -39,7 +39,7 @@ class Downloader:
 
 
 def read_bytes(location: str, name: str) -> bytes:
-    """A small file, always fresh."""
+    """Read a small file, bypassing the cache."""
     if not is_remote(location):
         return (Path(location) / name).read_bytes()
     with tempfile.TemporaryDirectory() as folder:
@@ -49,7 +49,7 @@ def read_bytes(location: str, name: str) -> bytes:
 
 @dataclass(frozen=True)
 class Cache:
-    """Shards on this node, shared by its processes and jobs. The least recently used go first.
+    """Caches shards on this node for all its processes and jobs, and evicts the least recently used first.
 
     All its state is the files themselves, so a kill leaves nothing to block the next start.
     """
@@ -70,7 +70,7 @@ class Cache:
                 return
             incoming = self.folder / ".incoming"
             shutil.rmtree(incoming, ignore_errors=True)
-            self._make_room(size)
+            self._evict_for(size)
             download(incoming / "shard")
             (incoming / "shard").replace(target)
 
@@ -81,17 +81,16 @@ class Cache:
             return True
         return False
 
-    def _make_room(self, size: int) -> None:
+    def _evict_for(self, size: int) -> None:
         # The pattern is narrow so that a user's own datasets in this folder are never taken for cached ones.
-        shards = sorted(
-            (path.stat().st_mtime_ns, path.stat().st_size, path) for path in self.folder.glob("cached-*/*/*.mds")
-        )
-        excess = sum(held for _, held, _ in shards) + size - self.limit
-        for _, held, path in shards:
+        paths = self.folder.glob("cached-*/*/*.mds")
+        shards = sorted((path.stat().st_mtime_ns, path.stat().st_size, path) for path in paths)
+        excess = sum(shard_size for _, shard_size, _ in shards) + size - self.limit
+        for _, shard_size, path in shards:
             if excess <= 0:
                 return
             path.unlink()
-            excess -= held
+            excess -= shard_size
 
     def folder_for(self, dataset_id: str) -> Path:
         return self.folder / f"cached-{dataset_id}"

@@ -1,4 +1,4 @@
-"""One file -> its documents, exactly as written.
+"""Reads the documents of one file, exactly as they are written.
 
 `datasets` is not used here: its readers turn "2020-01-02" into a timestamp and "NA" into None, and drop CR.
 """
@@ -15,21 +15,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 from ..errors import InputError
 
 MAX_DOCUMENT = 50_000_000  # characters; War and Peace has 3.2 million
 MAX_LINE = 7 * MAX_DOCUMENT  # JSON may spell a character as six, and a line holds other columns too
-SUFFIXES = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".jl": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".tsv": "tsv",
-}
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".jl", ".json")
+SUFFIXES = dict.fromkeys(JSONL_SUFFIXES, "jsonl") | {".parquet": "parquet", ".csv": "csv", ".tsv": "tsv"}
 DELIMITERS = {"csv": ",", "csv-semicolon": ";", "tsv": "\t", "tsv-plain": "\t"}
 UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
@@ -37,8 +30,8 @@ UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 @dataclass(frozen=True)
 class ReadOptions:
     column: str = "text"
-    separator: str | None = None  # between the documents of a text file
-    format: str | None = None  # by default, each file's suffix tells
+    separator: str | None = None  # separates the documents of a text file
+    format: str | None = None  # by default, it is inferred from each file's suffix
     hub_config: str | None = None
     hub_split: str = "train"
 
@@ -50,7 +43,7 @@ def format_of(path: Path, options: ReadOptions) -> str:
 
 
 def read_file(path: Path, options: ReadOptions) -> Iterator[str]:
-    """The file's documents. A null text comes as an empty one."""
+    """Yield the file's documents. A null text is yielded as an empty string."""
     try:
         yield from READERS[format_of(path, options)](path, options)
     except UnicodeDecodeError as error:
@@ -158,15 +151,12 @@ def _read_jsonl(path: Path, options: ReadOptions) -> Iterator[str]:
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
     csv.field_size_limit(MAX_DOCUMENT)
     kind = format_of(path, options)
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-plain" else csv.QUOTE_MINIMAL
     with _open(path) as file:
         first = file.readline(MAX_LINE)
-        table = csv.reader(
-            chain([first], _lines(file, path)),
-            delimiter=DELIMITERS[kind],
-            quoting=csv.QUOTE_NONE if kind == "tsv-plain" else csv.QUOTE_MINIMAL,
-            skipinitialspace=f"{DELIMITERS[kind]} " in first,  # typed by hand, as the header shows
-            strict=True,
-        )
+        lines = chain([first], _lines(file, path))
+        spaced = f"{DELIMITERS[kind]} " in first  # the header shows that the table was typed by hand
+        table = csv.reader(lines, delimiter=DELIMITERS[kind], quoting=quoting, skipinitialspace=spaced, strict=True)
         try:
             header = next(([name.strip() for name in cells] for cells in table if "".join(cells).strip()), None)
             if header is None:

@@ -1,4 +1,4 @@
-"""The first pass of `data prepare`: one unit of a source -> its stream of tokens, on disk, resumable at any point."""
+"""Runs the first pass of `data prepare`: writes one unit of a source to disk as tokens, resumable at any point."""
 
 import os
 import struct
@@ -24,12 +24,12 @@ SAVE_SECONDS = 5
 
 @dataclass(frozen=True)
 class Encoded:
-    """A batch of documents, each as BOS text EOS."""
+    """Holds a batch of tokenized documents, each as BOS text EOS."""
 
-    read: int  # empty documents included
-    tokens: dict[str, Ints]  # by split, end to end
+    read: int  # how many documents were read, including empty ones
+    tokens: dict[str, Ints]  # each split's documents, concatenated
     lengths: dict[str, Ints]
-    ids: Ints  # the distinct tokens of the training documents,
+    ids: Ints  # the distinct tokens of the training documents
     counts: Ints  # [2, ids]: how often each occurs, and in how many documents
 
 
@@ -47,29 +47,27 @@ def batches(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def split_of(text: str, val_fraction: float) -> str:
-    """By the text's hash, so that copies of a document land on one side."""
+    """Choose the split by the text's hash, so that copies of a document land in the same one."""
     return "val" if xxhash.xxh64_intdigest(text.encode()) < val_fraction * 2**64 else "train"
 
 
-@cache
-def _load_once(folder: Path) -> Tokenizer:
-    return Tokenizer.from_saved(folder)
+_load_tokenizer_once = cache(Tokenizer.from_saved)
 
 
 def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[str]) -> Encoded:
-    """Runs in a worker."""
-    tokenizer = _load_once(tokenizer_folder)
+    """Tokenize a batch of texts and count its tokens. This runs in a worker process."""
+    tokenizer = _load_tokenizer_once(tokenizer_folder)
     kept = [text for text in texts if text]
     documents: dict[str, list[bytes]] = {split: [] for split in SPLITS}
     for text, text_ids in zip(kept, tokenizer.encode(kept), strict=True):
-        # Of the ways from Python's integers to an array, this is the quickest.
+        # `struct.pack` is the quickest way to turn Python integers into an array.
         packed = struct.pack(f"{len(text_ids) + 2}I", tokenizer.bos, *text_ids, tokenizer.eos)
         documents[split_of(text, val_fraction)].append(packed)
     tokens = {split: np.frombuffer(b"".join(each), np.uint32).astype(dtype) for split, each in documents.items()}
     lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) // 4 for split, each in documents.items()}
 
-    owners = np.repeat(np.arange(len(lengths["train"])), lengths["train"])
-    pairs = np.unique(owners << 32 | tokens["train"])
+    document_ids = np.repeat(np.arange(len(lengths["train"])), lengths["train"])
+    pairs = np.unique(document_ids << 32 | tokens["train"])
     counts = np.stack([np.bincount(tokens["train"]), np.bincount(pairs & 0xFFFFFFFF)])
     ids = np.flatnonzero(counts[0])
     return Encoded(len(texts), tokens, lengths, ids, counts[:, ids])
@@ -77,7 +75,7 @@ def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[
 
 @dataclass(frozen=True)
 class Stream:
-    """One split of a part: its tokens, and the offset at which each document ends."""
+    """Reads one split of a part: its tokens, and the offset at which each document ends."""
 
     stem: Path
     dtype: str
@@ -89,14 +87,14 @@ class Stream:
         return np.fromfile(self.stem.with_suffix(".tokens"), self.dtype, stop - start, offset=offset)
 
     def ends(self, start: int, stop: int) -> Ints:
-        """The ends after `start` and up to `stop`, counted from `start`."""
+        """Return the document ends after `start` and up to `stop`, counted from `start`."""
         ends = np.memmap(self.stem.with_suffix(".ends"), np.int64, "r", shape=self.documents)
         first, last = ends.searchsorted([start, stop], "right")
         return np.array(ends[first:last]) - start
 
 
 class Part:
-    """Files that only grow, and a record of how much of them is valid."""
+    """Stores one unit's tokens in append-only files, with a record of how much of them is valid."""
 
     def __init__(self, folder: Path, dtype: str, vocab_size: int) -> None:
         self.folder = folder

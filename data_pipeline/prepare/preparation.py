@@ -1,4 +1,4 @@
-"""`data prepare`: tokenize units side by side, then cut the joined token stream into rows and shards.
+"""Implements `data prepare`: tokenizes units in parallel, then cuts the joined token stream into rows and shards.
 
 A shard is a fixed range of that stream, so the result does not depend on who tokenized what.
 """
@@ -40,7 +40,7 @@ READ_TOKENS = 1 << 20
 
 
 class Preparation:
-    """Call `tokenize` on each rank, then `merge` once. After a kill, the same calls go on where they were."""
+    """Call `tokenize` on each rank, then `merge` once. After a kill, the same calls resume the work."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Preparation:
         shard_bytes: int = SHARD_BYTES,
         patient: bool = False,
     ) -> None:
-        """A `patient` one waits for another process that is at the same part, where others refuse."""
+        """With `patient`, wait for another process that is working on the same part instead of raising an error."""
         if not 2 <= seq_len <= MAX_SEQ_LEN:
             raise InputError(f"the row length must be between 2 and {MAX_SEQ_LEN:,}, not {seq_len}")
         if not 0 <= val_fraction < 1:
@@ -72,41 +72,40 @@ class Preparation:
         self.tokenizer = load_tokenizer(tokenizer)
         self.vocab_size = self.tokenizer.vocab_size
         self.dtype = token_dtype(self.vocab_size)
-        self.seq_len, self.out, self.val_fraction = seq_len, out, val_fraction
+        self.seq_len, self.val_fraction = seq_len, val_fraction
+        self.out, self.work = out, out / WORK
         self.workers = workers or cores()
         self.shard_rows = rows_per_shard(seq_len * np.dtype(self.dtype).itemsize, shard_bytes)
-        # Work is filed under a hash of all that it depends on, so that stale work is never taken up.
+        # Work is stored under a hash of all that it depends on, so that stale work is never resumed.
         settings = checksum(repr((FORMAT, options, val_fraction, self.tokenizer.files())).encode())
-        self.keys = [
-            checksum(f"{number} {settings} {unit.signature()}".encode()) for number, unit in enumerate(self.units)
-        ]
+        self.keys = [checksum(f"{i} {settings} {unit.signature()}".encode()) for i, unit in enumerate(self.units)]
 
     def run(self) -> Manifest:
         self.tokenize()
         return self.merge()
 
     def tokenize(self, rank: int = 0, ranks: int = 1) -> None:
-        mine = range(rank, len(self.units), ranks)
+        assigned = range(rank, len(self.units), ranks)
         if not self.tokenizer.lossless:
-            _say(f"Tokenizer {self.tokenizer_name} alters some text, so documents may not decode to their originals.")
-        _say(describe(self.units))
-        (self.out / WORK).mkdir(parents=True, exist_ok=True)
-        (self.out / WORK / PLAN).write_text(checksum(repr(self.keys).encode()))
-        with filelock.FileLock(self.out / WORK / "lock"):
-            write_file(self.out / WORK / REVISIONS, json.dumps(self.revisions).encode())
+            _log(f"Tokenizer {self.tokenizer_name} alters some text, so documents may not decode to their originals.")
+        _log(describe(self.units))
+        self.work.mkdir(parents=True, exist_ok=True)
+        (self.work / PLAN).write_text(checksum(repr(self.keys).encode()))
+        with filelock.FileLock(self.work / "lock"):
+            write_file(self.work / REVISIONS, json.dumps(self.revisions).encode())
         with (
-            tempfile.TemporaryDirectory(dir=self.out / WORK) as folder,
+            tempfile.TemporaryDirectory(dir=self.work) as folder,
             worker_pool(self.workers) as pool,
             _progress("tokenizing", " tokens") as bar,
         ):
             self.tokenizer.save(Path(folder))
             encode_batch = partial(encode, Path(folder), self.dtype, self.val_fraction)
-            for done, number in enumerate(mine):
-                bar.set_postfix_str(f"part {done + 1} of {len(mine)}", refresh=False)
-                with self._claim(self.keys[number]):
+            for done, number in enumerate(assigned):
+                bar.set_postfix_str(f"part {done + 1} of {len(assigned)}", refresh=False)
+                with self._lock(self.keys[number]):
                     part = self._part(number)
                     if part.read:
-                        _say(f"Part {number + 1}: {part.read:,} documents were already read.")
+                        _log(f"Part {number + 1}: {part.read:,} documents were already read.")
                     if not part.finished:
                         texts = batches(itertools.islice(self.units[number].documents(), part.read, None))
                         for tokens in part.extend(ordered_map(pool, encode_batch, texts, 4 * self.workers)):
@@ -127,34 +126,34 @@ class Preparation:
             empty += part.empty_documents
             for split in SPLITS:
                 streams[split].append(part.stream(split))
-        if (self.out / WORK / PLAN).read_text() != checksum(repr(self.keys).encode()):
+        if (self.work / PLAN).read_text() != checksum(repr(self.keys).encode()):
             raise InputError("the ranks were given more sources than the merge; give it the same ones")
         if empty:
-            _say(f"Skipped {empty:,} empty document{'s' * (empty > 1)}.")
+            _log(f"Skipped {empty:,} empty document{'s' * (empty > 1)}.")
         splits = {split: self._count(streams[split]) for split in SPLITS}
         if not splits["train"].rows:
             cause = "every document went to validation; lower --val-fraction" if splits["val"].rows else "no text found"
             raise InputError(f"the training split is empty: {cause}")
 
-        with self._claim("merge"):
-            self._drop_other_merge()
+        with self._lock("merge"):
+            self._drop_stale_shards()
             for split in SPLITS:
                 self._write_split(self.out / split, streams[split])
             frequencies = Frequencies(counts[0], counts[1], self._count_targets(streams["train"]))
             manifest = write_manifest(
                 self.out, self.tokenizer, self.tokenizer_name, self.seq_len, self.shard_rows, splits, frequencies
             )
-        shutil.rmtree(self.out / WORK)
+        shutil.rmtree(self.work)
         return manifest
 
     def _part(self, number: int) -> Part:
-        return Part(self.out / WORK / self.keys[number], self.dtype, self.vocab_size)
+        return Part(self.work / self.keys[number], self.dtype, self.vocab_size)
 
     @contextmanager
-    def _claim(self, name: str) -> Iterator[None]:
-        (self.out / WORK / name).mkdir(exist_ok=True)
+    def _lock(self, name: str) -> Iterator[None]:
+        (self.work / name).mkdir(exist_ok=True)
         try:
-            with filelock.FileLock(self.out / WORK / name / "lock", timeout=-1 if self.patient else 0):
+            with filelock.FileLock(self.work / name / "lock", timeout=-1 if self.patient else 0):
                 yield
         except filelock.Timeout:
             raise InputError(f"another process is preparing the same part of {self.out}; wait for it") from None
@@ -164,10 +163,10 @@ class Preparation:
         documents = sum(stream.documents for stream in streams)
         return SplitCounts(rows=-(-tokens // self.seq_len), tokens=tokens, documents=documents)
 
-    def _drop_other_merge(self) -> None:
-        """Shards left by a killed merge are kept only if it had the same input."""
+    def _drop_stale_shards(self) -> None:
+        """Delete the shards that a killed merge left, unless it had the same input."""
         key = checksum(repr((self.keys, self.seq_len, self.shard_rows)).encode())
-        record = self.out / WORK / "merge" / "key"
+        record = self.work / "merge" / "key"
         if not record.exists() or record.read_text() != key:
             for split in SPLITS:
                 shutil.rmtree(self.out / split, ignore_errors=True)
@@ -193,13 +192,9 @@ class Preparation:
         missing = [] if (folder / "index.json").exists() else [s for s in shards if not is_written(folder, s.number)]
         if missing:
             with worker_pool(self.workers) as pool, _progress(f"packing {folder.name}", " shards", len(missing)) as bar:
-                # One shard is quicker written than a worker is started.
-                written = (
-                    ordered_map(pool, _Shard.write, missing, 2 * self.workers)
-                    if missing[1:]
-                    else map(_Shard.write, missing)
-                )
-                for _ in written:
+                # Writing a single shard takes less time than starting a worker.
+                in_workers = ordered_map(pool, _Shard.write, missing, 2 * self.workers)
+                for _ in in_workers if len(missing) > 1 else map(_Shard.write, missing):
                     bar.update()
         write_index(folder, len(shards))
 
@@ -221,7 +216,7 @@ class _Shard:
     ranges: list[tuple[Stream, int, int]]
 
     def ends(self) -> Ints:
-        """Where documents end, and where the shard does."""
+        """Return the offsets at which documents end, followed by the shard's length."""
         ends, offset = [], 0
         for stream, start, stop in self.ranges:
             ends.append(stream.ends(start, stop) + offset)
@@ -247,9 +242,9 @@ class _Shard:
 
 
 def _progress(description: str, unit: str, total: int | None = None) -> "tqdm[Never]":
-    interval = 0.2 if sys.stderr.isatty() else 30  # a log file wants few lines
+    interval = 0.2 if sys.stderr.isatty() else 30  # keeps a log file short
     return tqdm(desc=description, unit=unit, total=total, unit_scale=total is None, mininterval=interval)
 
 
-def _say(message: str) -> None:
+def _log(message: str) -> None:
     tqdm.write(message, file=sys.stderr)

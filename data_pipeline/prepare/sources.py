@@ -1,4 +1,4 @@
-"""What users name as a source -> units of work that yield documents, in a fixed order."""
+"""Turns the sources that a user names into units of work that yield documents in a fixed order."""
 
 import glob
 import os
@@ -30,7 +30,7 @@ class FileUnit:
             yield from read_file(path, self.options)
 
     def signature(self) -> str:
-        """Changes when the documents may have."""
+        """Return a string that changes whenever the documents may have changed."""
         return repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.paths])
 
 
@@ -40,8 +40,8 @@ class HubUnit:
     stream: Any  # a datasets.IterableDataset
     index: int
     options: ReadOptions
-    version: str  # of the whole dataset
-    files: list[str]  # all of the dataset's
+    version: str  # identifies the version of the whole dataset
+    files: list[str]  # lists every file of the dataset
     file: str | None = None  # its URL, if it is of a kind whose text `datasets` would change
 
     def documents(self) -> Iterator[str]:
@@ -82,20 +82,17 @@ def stored_bytes(units: Sequence[Unit]) -> int:
 
 
 def describe(units: Sequence[Unit]) -> str:
-    """So that a file which is read as the wrong kind does not go unnoticed."""
+    """Summarize how the files will be read, so that one read in the wrong format does not go unnoticed."""
     kinds = Counter("from the hub" for unit in units if isinstance(unit, HubUnit))
-    for unit in units:
-        if isinstance(unit, FileUnit):
-            kinds.update(
-                f"as {format_of(path, unit.options)}" if path.stat().st_size else "empty" for path in unit.paths
-            )
+    files = [(path, unit.options) for unit in units if isinstance(unit, FileUnit) for path in unit.paths]
+    kinds.update(f"as {format_of(path, options)}" if path.stat().st_size else "empty" for path, options in files)
     return f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
 
 
 def find_units(
     sources: Sequence[str], options: ReadOptions, exclude: Path | None = None, revisions: dict[str, str] | None = None
 ) -> list[Unit]:
-    """`exclude` is the output folder, which may lie inside a source. `revisions` pins hub sources; new ones join."""
+    """List the units, skipping the output folder `exclude`. `revisions` pins hub sources and gains new ones."""
     units: list[Unit] = []
     seen: set[Path] = set()
     for source in sources:
@@ -138,7 +135,7 @@ def _local_files(source: str, options: ReadOptions, exclude: Path | None) -> lis
         if not os.access(path, os.R_OK):
             raise InputError(f"{path} cannot be read: it is a broken link, or you lack permission; mend or move it")
     paths = [path for path in found if path.is_file()]
-    if exclude is not None:
+    if exclude is not None:  # the output folder may lie inside a source
         paths = [path for path in paths if not path.resolve().is_relative_to(exclude.resolve())]
     if not paths:
         advice = "in a pattern, write [ as [[]" if "[" in source else "for a hub dataset, write hf:NAME"

@@ -62,13 +62,10 @@ def _train(sentences: list[str], vocab_size: int) -> bytes:
             minloglevel=2,
         )
     except RuntimeError as error:
+        vocabulary = f"a vocabulary of {vocab_size}"
         if most := re.search(r"value <= (\d+)", str(error)):
-            raise InputError(
-                f"a vocabulary of {vocab_size} is too large for this text; use {most[1]} or less"
-            ) from None
+            raise InputError(f"{vocabulary} is too large for this text; use {most[1]} or less") from None
         if least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            raise InputError(
-                f"a vocabulary of {vocab_size} is too small for this text; use {least[1]} or more"
-            ) from None
+            raise InputError(f"{vocabulary} is too small for this text; use {least[1]} or more") from None
         raise InputError(f"sentencepiece cannot train on this text: {error}") from None
     return model.getvalue()

@@ -1,4 +1,4 @@
-"""The papers' synthetic tasks, as ordinary datasets. docs/testbeds.md describes them."""
+"""Generates the papers' synthetic tasks as ordinary datasets. docs/testbeds.md describes them."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The word problem of A5: each position is labelled with the product of the permutations so far."""
+"""Generates the A5 word problem, in which each position is labelled with the product of the permutations so far."""
 
 from itertools import accumulate, combinations, permutations
 from random import Random
@@ -24,7 +24,7 @@ class A5(Testbed):
         return self.length
 
     def draw(self, random: Random) -> Example:
-        """It has no BOS, so that the first state is the first element's."""
+        """Draw an example. It has no BOS, so that the first state is the first element's."""
         words = random.choices(EVEN, k=self.length)
         products = accumulate(words, lambda so_far, then: "".join(then[int(place)] for place in so_far))
         return Example(words, 0, self.holds_out(words), list(products))

@@ -1,4 +1,4 @@
-"""What the testbeds share: a vocabulary of words, a split that keeps held-out problems unseen, and packing."""
+"""Provides what the testbeds share: a word vocabulary, a split that keeps held-out problems unseen, and packing."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ from ..rows import NO_LABEL, Row
 from ..tokenizer import Tokenizer
 from ..writing import write_dataset
 
-SETTINGS = "testbed.json"  # in the dataset
+SETTINGS = "testbed.json"  # the file in the dataset that holds the testbed's settings
 BOS, EOS = "<s>", "</s>"
-MAX_REFUSALS = 20_000  # draws in a row that give no example of the wanted split
+MAX_REJECTIONS = 20_000  # the limit on consecutive draws that give no example of the wanted split
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Testbed(BaseModel, ABC):
 
     @abstractmethod
     def words(self) -> list[str]:
-        """Besides BOS and EOS."""
+        """Return the vocabulary's words other than BOS and EOS."""
 
     @property
     @abstractmethod
@@ -58,13 +58,13 @@ class Testbed(BaseModel, ABC):
         return {word: number for number, word in enumerate(self.vocabulary)}
 
     def holds_out(self, problem: object) -> bool:
-        """A tenth of all problems, by a hash, so that none can land on both sides."""
+        """Hold out a tenth of all problems by their hash, so that none can land in both splits."""
         return xxhash.xxh64_intdigest(repr((self.seed, problem)).encode()) % 10 == 0
 
     def examples(self, held_out: bool) -> Iterator[Example]:
         random = Random(f"{self.seed} {held_out}")
         for _ in range(self.test_size if held_out else self.train_size):
-            drawn = (self.draw(random) for _ in range(MAX_REFUSALS))
+            drawn = (self.draw(random) for _ in range(MAX_REJECTIONS))
             if (example := next((each for each in drawn if each and each.held_out == held_out), None)) is None:
                 raise InputError("data.testbed: these sizes give too few problems to hold some out; raise them")
             yield example
@@ -80,7 +80,7 @@ class Testbed(BaseModel, ABC):
         write_dataset(out, Tokenizer(backend, self.ids[BOS], self.ids[EOS]), train, val, files=self.files())
 
     def _packed(self, examples: Iterator[Example]) -> Iterator[Row]:
-        """No example is cut in two."""
+        """Pack the examples into rows without splitting any of them."""
         row: list[Example] = []
         for example in examples:
             if sum(len(each.words) for each in (*row, example)) > self.seq_len:
@@ -93,10 +93,8 @@ class Testbed(BaseModel, ABC):
         def padded(words: list[str], padding: int) -> np.typing.NDArray[np.int32]:
             return np.array([*map(self.ids.__getitem__, words), *[padding] * (self.seq_len - len(words))], np.int32)
 
+        tokens = padded([word for each in examples for word in each.words], self.ids[EOS])
+        lengths = np.array([len(each.words) for each in examples])
+        prompts = np.array([each.prompt for each in examples])
         labels = [word for each in examples for word in each.labels or ()]
-        return Row(
-            padded([word for each in examples for word in each.words], self.ids[EOS]),
-            np.array([len(each.words) for each in examples]),
-            np.array([each.prompt for each in examples]),
-            padded(labels, NO_LABEL) if labels else None,
-        )
+        return Row(tokens, lengths, prompts, padded(labels, NO_LABEL) if labels else None)

@@ -1,4 +1,4 @@
-"""Countdown: reach a target from four numbers, in three equations."""
+"""Generates Countdown problems: reach a target from four numbers, in three equations."""
 
 from functools import cached_property
 from random import Random

@@ -1,4 +1,4 @@
-"""Manhattan (Vafa et al. 2024): an origin, a destination, and the compass turns of a random walk between them."""
+"""Generates Manhattan walks (Vafa et al. 2024): an origin, a destination, and a random walk's compass turns."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,13 @@ from ..errors import InputError
 from .base import BOS, EOS, Example, Testbed
 from .streets import COMPASS, Streets, generated_city, parse_streets
 
-STREETS = "streets.csv"  # in the dataset
+STREETS = "streets.csv"  # the file in the dataset that holds the street graph
 
 
 class Manhattan(Testbed):
     name: Literal["manhattan"]
     streets: Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))] | None = None
-    city_size: Annotated[int, Field(ge=3, le=300)] = 68  # corners a side, of the city that is generated without a file
+    city_size: Annotated[int, Field(ge=3, le=300)] = 68  # corners per side of the city generated without a file
     max_tokens: Annotated[int, Field(ge=5, le=4096)] = 100
 
     @cached_property
@@ -36,7 +36,7 @@ class Manhattan(Testbed):
         return list(self.graph)
 
     def with_streets(self, table: bytes) -> Self:
-        """With a dataset's own copy, wherever the file has gone since."""
+        """Use a dataset's own copy of the streets, since the original file may have moved."""
         vars(self)["table"] = table
         return self
 
@@ -57,8 +57,6 @@ class Manhattan(Testbed):
             if self.graph[corner]:
                 turns.append(random.choice(list(self.graph[corner])))
                 corner = self.graph[corner][turns[-1]]
-        return (
-            Example([BOS, origin, corner, *turns, EOS], 3, self.holds_out((origin, corner)))
-            if corner != origin
-            else None
-        )
+        if corner == origin:
+            return None
+        return Example([BOS, origin, corner, *turns, EOS], 3, self.holds_out((origin, corner)))

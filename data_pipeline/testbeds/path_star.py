@@ -1,4 +1,4 @@
-"""Path-star (Bachmann and Nagarajan 2024): from shuffled edges, find the arm that leads from the centre to the goal."""
+"""Generates path-star (Bachmann and Nagarajan 2024): given shuffled edges, find the arm from centre to goal."""
 
 from itertools import pairwise
 from random import Random
@@ -12,7 +12,7 @@ from .base import BOS, EOS, Example, Testbed
 class PathStar(Testbed):
     name: Literal["path_star"]
     arms: Annotated[int, Field(ge=2)] = 2
-    length: Annotated[int, Field(ge=2)] = 5  # of a path, with the centre
+    length: Annotated[int, Field(ge=2)] = 5  # the nodes on a path, including the centre
     labels: Annotated[int, Field(le=10**5)] = 100
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Sibling discovery (Nagarajan et al. 2025): name three siblings of a hidden family, and only then their parent."""
+"""Generates sibling discovery (Nagarajan et al. 2025): name three siblings of a hidden family, then their parent."""
 
 from functools import cached_property
 from random import Random
@@ -13,7 +13,7 @@ class Siblings(Testbed):
     name: Literal["siblings"]
     components: Annotated[int, Field(ge=1, le=64)] = 2  # independent graphs, each with one family in a row
     parents: Annotated[int, Field(ge=1, le=1000)] = 8
-    children: Annotated[int, Field(le=1000)] = 64  # in a component
+    children: Annotated[int, Field(le=1000)] = 64  # per component
     family: Annotated[int, Field(ge=3)] = 12  # children of each parent; families overlap
 
     @model_validator(mode="after")
@@ -35,9 +35,7 @@ class Siblings(Testbed):
 
     def words(self) -> list[str]:
         kinds = (("p", self.parents), ("c", self.children))
-        return [
-            f"{kind}{part}.{each}" for part in range(self.components) for kind, count in kinds for each in range(count)
-        ]
+        return [f"{kind}{part}.{i}" for part in range(self.components) for kind, count in kinds for i in range(count)]
 
     @property
     def seq_len(self) -> int:

@@ -1,4 +1,4 @@
-"""A street graph: read from a CSV file, or generated."""
+"""Reads a street graph from a CSV file, or generates one."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ COMPASS = {
     "NW": (-1, 1),
 }
 COLUMNS = ("source", "direction", "target")
-Streets = dict[str, dict[str, str]]  # corner -> direction -> corner
+Streets = dict[str, dict[str, str]]  # streets[corner][direction] is the next corner
 
 
 def parse_streets(content: bytes, where: str) -> Streets:
@@ -38,7 +38,7 @@ def parse_streets(content: bytes, where: str) -> Streets:
         source, direction, target = (dict(zip(header, cells, strict=False)).get(column, "") for column in COLUMNS)
         if not (source and target and direction.upper() in COMPASS):
             raise InputError(f"{where}, line {number}: a street is a corner, one of {', '.join(COMPASS)}, and a corner")
-        source, target = ("@" + "_".join(corner.split()) for corner in (source, target))  # one word, and no direction
+        source, target = ("@" + "_".join(corner.split()) for corner in (source, target))  # one word, never a direction
         if streets[source].setdefault(direction.upper(), target) != target:
             raise InputError(f"{where}, line {number}: another street already leaves that corner to the {direction}")
         streets.setdefault(target, {})
@@ -46,7 +46,7 @@ def parse_streets(content: bytes, where: str) -> Streets:
 
 
 def generated_city(size: int, seed: int) -> bytes:
-    """As a CSV file: a grid with a two-way ring road and, inside it, one-way streets, some closed, and a diagonal."""
+    """Return the CSV of a grid with a two-way ring road around one-way streets, some closed, and a diagonal."""
     random, lines = Random(seed), [",".join(COLUMNS)]
     for x, y, (direction, (east, north)) in product(range(size), range(size), COMPASS.items()):
         ring = (east == 0 and x in (0, size - 1)) or (north == 0 and y in (0, size - 1))
