@@ -1,1 +1,1 @@
-"""Benchmarks, generation and reports, installed as `megatron_ext.eval`."""
+"""This package runs benchmarks, generates text and writes reports. It is installed as `megatron_ext.eval`."""

@@ -1,4 +1,4 @@
-"""MODEL on the command line -> the weights that it names."""
+"""Resolves the command line's MODEL argument to the weights that it names."""
 
 import json
 import tempfile
@@ -26,7 +26,7 @@ class Model:
 
     @classmethod
     def named(cls, name: str) -> "Model":
-        """A run (for its latest checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
+        """Resolve a run (to its latest checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
         path = Path(name).expanduser()
         if (path / RECORD).exists() or RunDirectory(path).exists:
             checkpoint = Checkpoint.latest(path.resolve())
@@ -46,7 +46,7 @@ class Model:
 
     @cached_property
     def weights(self) -> str:
-        """By content, so that other weights at the same path are not taken for the same."""
+        """Identify the weights by content, so that other weights at the same path are not mistaken for them."""
         if self.checkpoint:
             return self.checkpoint.id
         files = sorted(file for file in self.folder.iterdir() if file.is_file())
@@ -54,7 +54,7 @@ class Model:
 
     @contextmanager
     def exported(self, scratch: Path | None = None) -> Iterator[Path]:
-        """In Hugging Face's format. A checkpoint that has no export gets one under `scratch`, for the time being."""
+        """Yield a Hugging Face folder. A checkpoint that has no export gets a temporary one under `scratch`."""
         if self.checkpoint is None:
             yield self.folder
         elif is_exported(self.checkpoint):

@@ -1,4 +1,4 @@
-"""A benchmark's local file."""
+"""Reads a benchmark's data from a local file."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Records = list[dict[str, Any]]
 
 
 def read_records(path: Path) -> Records:
-    """From JSONL, which may be compressed, or Parquet. Not through `datasets`, which would turn text into dates."""
+    """Read JSONL, which may be compressed, or Parquet. This avoids `datasets`, which would turn text into dates."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such file")
     try:
@@ -34,7 +34,7 @@ def read_records(path: Path) -> Records:
 
 
 def local_splits(data: Mapping[str, str], task: str, own_split: str) -> dict[str, Records]:
-    """By split. `data` has files under TASK, for the split that is scored, or under TASK:SPLIT."""
+    """Return the task's records by split. The keys of `data` are TASK, for the scored split, or TASK:SPLIT."""
     named = {key.partition(":"): file for key, file in data.items()}
     return {split or own_split: read_records(Path(file)) for (name, _, split), file in named.items() if name == task}
 
@@ -50,7 +50,7 @@ def _record(line: str, where: str) -> dict[str, Any]:
 
 
 def read_prompts(path: Path) -> list[tuple[str, str]]:
-    """Each one's kind, such as prose or code, and its text."""
+    """Return each prompt's kind, such as prose or code, and its text."""
     records = read_records(path)
     for number, record in enumerate(records, 1):
         if not isinstance(record.get("text"), str):

@@ -1,4 +1,4 @@
-"""What evaluations leave for a report to read. docs/formats.md has the formats."""
+"""Defines the files that evaluations write and reports read. docs/formats.md describes the formats."""
 
 import json
 import math
@@ -32,14 +32,14 @@ class Stored(BaseModel):
 
 
 class Items(BaseModel):
-    """The headline metric for each document, so that two models can be compared on the same ones."""
+    """This holds the headline metric for each document, so that two models can be compared on the same ones."""
 
     kind: Literal["mean", "perplexity"]
     values: list[float]
     weights: list[float] | None = None
 
     def over(self, counts: NDArray[Any]) -> NDArray[np.float64]:
-        """The metric, with each document taken `counts` [..., documents] times."""
+        """Return the metric, with each document counted `counts` [..., documents] times."""
         mean = counts @ np.array(self.values) / (counts @ np.array(self.weights) if self.weights else counts.sum(-1))
         return np.asarray(mean if self.kind == "mean" else np.exp(-mean))
 
@@ -92,7 +92,7 @@ class Analysis(Stored):
 
 
 class StreetMap(Stored):
-    """Each street as x and y of its start, then of its end."""
+    """Each street is stored as the x and y of its start, then of its end."""
 
     used: list[list[float]]
     unused: list[list[float]]
@@ -100,5 +100,5 @@ class StreetMap(Stored):
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    """Return the probability that k of the samples, drawn without replacement, include a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -73,15 +74,13 @@ def _sample(mixture: Mixture, network: Network, tokens: int, device: torch.devic
     rows = torch.from_numpy(Loader(mixture, mixture.order(1, 0), range(0), 0).read("val", picks).ints).to(device)
     llama, batch, finals = network.llama, Batch.unpack(rows), []
     for part in map(Batch.unpack, rows.split(max(1, 4096 // mixture.seq_len))):
-        finals.append(
-            llama.norm(llama(llama.embed_tokens(part.tokens), AttentionContext.of(part.positions, llama.config))[1])
-        )
+        context = AttentionContext.of(part.positions, llama.config)
+        finals.append(llama.norm(llama(llama.embed_tokens(part.tokens), context)[1]))
     common = mixture.commonest_tokens(CLASSES)
     classes = torch.full([len(network.head)], len(common), device=device)
     classes[common] = torch.arange(len(common), device=device)
-    return Sample(
-        batch, torch.cat(finals), classes[batch.tokens], torch.arange(len(rows), device=device)[:, None] % HELD_OUT == 0
-    )
+    testing = torch.arange(len(rows), device=device)[:, None] % HELD_OUT == 0
+    return Sample(batch, torch.cat(finals), classes[batch.tokens], testing)
 
 
 def _spectrum(sample: Sample) -> Plot:
@@ -94,20 +93,19 @@ def _spectrum(sample: Sample) -> Plot:
 def probe(
     states: Tensor, targets: Callable[[Tensor], Tensor], prior: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
 ) -> Callable[[Tensor], Tensor]:
-    """Fits a linear map of states [N, D], from the logits `prior` on. `targets` gives those of the numbered states."""
-    mean, spread = states.mean(0), states.std(0) + 1e-6
+    """Fit a linear probe to states [N, D], starting from the logits `prior`. `targets` maps indices to targets."""
+    mean, std = states.mean(0), states.std(0) + 1e-6
     weight, bias = states.new_zeros(len(prior), states.shape[1], requires_grad=True), prior.clone().requires_grad_()
-    # A rate that falls with the width, and a strong decay, since there are few states for so many weights.
-    adam = torch.optim.AdamW(
-        [{"params": [weight], "weight_decay": 1.0}, {"params": [bias], "weight_decay": 0}], states.shape[1] ** -0.5 / 10
-    )
+    # The learning rate falls with the width, and weight decay is strong: there are few states for so many weights.
+    groups: list[dict[str, Any]] = [{"params": [weight], "weight_decay": 1.0}, {"params": [bias], "weight_decay": 0}]
+    adam = torch.optim.AdamW(groups, lr=states.shape[1] ** -0.5 / 10)
     schedule, generator = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, PROBE_STEPS), torch.Generator().manual_seed(0)
     for picked in torch.randint(len(states), (PROBE_STEPS, PROBE_BATCH), generator=generator).to(states.device):
         adam.zero_grad()
-        loss(F.linear((states[picked] - mean) / spread, weight, bias), targets(picked)).backward()
+        loss(F.linear((states[picked] - mean) / std, weight, bias), targets(picked)).backward()
         adam.step()
         schedule.step()
-    return lambda others: F.linear((others - mean) / spread, weight.detach(), bias.detach())
+    return lambda others: F.linear((others - mean) / std, weight.detach(), bias.detach())
 
 
 def _token_probes(sample: Sample) -> Plot:
@@ -124,7 +122,7 @@ def _token_probes(sample: Sample) -> Plot:
 
 @torch.no_grad()
 def _recurrence(sample: Sample, network: Network) -> list[Plot]:
-    """From the transformer's state at one position, the drafter alone reads the true tokens after it."""
+    """Plot the loss when the drafter alone reads the true tokens that follow one of the transformer's states."""
     if network.drafter is None or network.drafter.longest_draft is not None or network.drafter.attends:
         return []
     batch, embedded = sample.batch, network.llama.embed_tokens(sample.batch.tokens)
@@ -137,19 +135,17 @@ def _recurrence(sample: Sample, network: Network) -> list[Plot]:
     first = at(sample.final, 0)[:, None]
     recent = States(first, first, AttentionContext.of(torch.zeros_like(starts)[:, None], network.llama.config), {})
     curves: dict[str, dict[int, float]] = {"RNN": {}, "transformer": {}}
-    for distance, states in zip(
-        range(1, FARTHEST + 1), network.drafter.draft(recent, lambda k: at(embedded, k)[:, None]), strict=False
-    ):
+    drafts = network.drafter.draft(recent, lambda k: at(embedded, k)[:, None])
+    for distance, states in zip(range(1, FARTHEST + 1), drafts, strict=False):
         if (counted := at(batch.labelled(distance), 0)).any():
             for name, each in (("RNN", states), ("transformer", at(sample.final, distance))):
-                curves[name][distance] = F.cross_entropy(
-                    (each[counted] @ network.head.T).float(), at(batch.labels, distance)[counted]
-                ).item()
+                logits = (each[counted] @ network.head.T).float()
+                curves[name][distance] = F.cross_entropy(logits, at(batch.labels, distance)[counted]).item()
     return [Plot(title="The drafter as an RNN", across="tokens read", up="next-token loss", curves=curves)]
 
 
 def _bag_probes(sample: Sample, teacher: Tensor) -> Plot:
-    """A probe ranks all tokens for the bag x[t + 2 .. t + 20]. What share at each distance is in its top 19?"""
+    """Plot the recall at each distance of the top 19 tokens of a probe for the bag x[t + 2 .. t + 20]."""
     distances, batch = range(2, FARTHEST + 1), sample.batch
     counted, spare = batch.labelled() & batch.reaches(2), sample.class_count
     windows = torch.stack([torch.where(batch.reaches(k), ahead(sample.classes, k), spare) for k in distances], dim=-1)
@@ -161,17 +157,11 @@ def _bag_probes(sample: Sample, teacher: Tensor) -> Plot:
 
     prior = ((known.flatten().bincount(minlength=spare + 1)[:spare] + 1.0) / len(known)).log()
     logits = {"frequency alone": prior.expand(len(hidden), -1)}
-    for name, states in (
-        ("the teacher's target", ahead(teacher, 2).float()),
-        ("the student's state", sample.final.float()),
-    ):
+    inputs = {"the teacher's target": ahead(teacher, 2).float(), "the student's state": sample.final.float()}
+    for name, states in inputs.items():
         logits[name] = probe(states[fitting], bags, prior, F.binary_cross_entropy_with_logits)(states[testing])
-    curves = {}
+    curves, in_bag = {}, {k: hidden[:, k - 2] < spare for k in distances}
     for name, each in logits.items():
         found = (each.topk(min(len(distances), spare)).indices[:, None] == hidden[..., None]).any(-1)
-        curves[name] = {
-            k: float(found[inside, k - 2].float().mean())
-            for k in distances
-            if (inside := hidden[:, k - 2] < spare).any()
-        }
+        curves[name] = {k: float(found[rows, k - 2].float().mean()) for k, rows in in_bag.items() if rows.any()}
     return Plot(title="Probes for the future bag of words", across="tokens ahead", up="recall", curves=curves)

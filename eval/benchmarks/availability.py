@@ -1,4 +1,4 @@
-"""Tells at once that a task's data is missing, which the harness takes many seconds to find."""
+"""Detects at once that a task's data is missing, which the harness takes many seconds to find."""
 
 import os
 import re
@@ -47,7 +47,7 @@ def missing_data(task: str, error: Exception) -> InputError:
 
 
 def _hub_dataset(task: str) -> str | None:
-    """Find it in the harness's file of that name, read as text, or in the file that this includes."""
+    """Find the task's dataset name in the text of the harness's YAML file for it, or of a file that this includes."""
     spec = find_spec("lm_eval")
     folder, task = Path(str(spec and spec.origin)).with_name("tasks"), {"math": "minerva_math_algebra"}.get(task, task)
     for file in folder.glob(f"*/{escape(task)}.yaml"):

@@ -1,10 +1,11 @@
-"""A Hugging Face folder -> one of the harness's language models, on one device or spread over several."""
+"""Loads a Hugging Face folder as one of the harness's language models, on one device or several."""
 
 import multiprocessing
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partialmethod
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,7 +35,7 @@ def precision_on(devices: list[str]) -> str:
 
 @contextmanager
 def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
-    """The folder's tokenizer decides on BOS, so that the ids are those of training."""
+    """Yield the harness's model. The folder's tokenizer decides on BOS, so that token ids match training."""
     devices = devices_for(settings)
     arguments = {"pretrained": str(folder), "dtype": precision_on(devices), "batch_size": settings.batch_size}
     if settings.backend == "vllm":
@@ -44,11 +45,11 @@ def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
     elif len(devices) == 1:
         yield _load("hf", arguments | {"device": devices[0]})
     else:
-        spread = DataParallelLM([arguments | {"device": device} for device in devices])
+        lm = DataParallelLM([arguments | {"device": device} for device in devices])
         try:
-            yield spread
+            yield lm
         finally:
-            for worker in spread.workers:
+            for worker in lm.workers:
                 worker.kill()
 
 
@@ -76,7 +77,7 @@ def _load(backend: str, arguments: dict[str, Any]) -> Any:
 
 
 class DataParallelLM(LM):  # type: ignore[misc]
-    """Deals each list of requests out to one process for each device."""
+    """This model splits each list of requests over one process per device."""
 
     def __init__(self, arguments: list[dict[str, Any]]) -> None:
         from transformers import AutoTokenizer
@@ -93,25 +94,18 @@ class DataParallelLM(LM):  # type: ignore[misc]
             theirs.close()
         self.max_length = self._answers()[0]
 
-    def loglikelihood(self, requests: list[Any]) -> list[Any]:
-        return self._deal("loglikelihood", requests)
-
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
-        return self._deal("loglikelihood_rolling", requests)
-
-    def generate_until(self, requests: list[Any]) -> list[Any]:
-        return self._deal("generate_until", requests)
-
-    def sample(self, requests: list[Any]) -> list[Any]:
-        return self._deal("sample", requests, quiet=True)
-
-    def _deal(self, method: str, requests: list[Any], quiet: bool = False) -> list[Any]:
+    def _dispatch(self, method: str, requests: list[Any], quiet: bool = False) -> list[Any]:
         results, count = [None] * len(requests), len(self.pipes)
         for number, pipe in enumerate(self.pipes):
             pipe.send((method, requests[number::count], int(torch.randint(2**31, ())), quiet or number > 0))
         for number, answers in enumerate(self._answers()):
             results[number::count] = answers
         return results
+
+    loglikelihood = partialmethod(_dispatch, "loglikelihood")
+    loglikelihood_rolling = partialmethod(_dispatch, "loglikelihood_rolling")
+    generate_until = partialmethod(_dispatch, "generate_until")
+    sample = partialmethod(_dispatch, "sample", quiet=True)
 
     def _answers(self) -> list[Any]:
         try:

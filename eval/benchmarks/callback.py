@@ -20,7 +20,7 @@ from megatron_ext.training.trainer import Trainer
 from .availability import check_data_is_there
 
 POLL_SECONDS = 2
-OF_THIS_JOB = ("SLURM_", "SRUN_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+JOB_ENV_VARS = ("SLURM_", "SRUN_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
 def check_evaluation(settings: Evaluation) -> None:
@@ -33,7 +33,7 @@ def check_evaluation(settings: Evaluation) -> None:
 
 
 class EvaluationCallback(Callback):
-    """It evaluates in a process of its own on this machine or, given an sbatch script, as Slurm jobs."""
+    """This callback evaluates in a separate process on this machine or, given an sbatch script, as Slurm jobs."""
 
     def __init__(self, script: Path | None) -> None:
         self.script = script
@@ -46,9 +46,8 @@ class EvaluationCallback(Callback):
         settings = trainer.run.recipe.evaluation
         if settings.tasks and settings.every and trainer.mesh.world.rank == 0:
             self._done = threading.Event()
-            threading.Thread(
-                target=self._watch, args=(trainer.run.directory, settings, self._done), daemon=True
-            ).start()
+            args = trainer.run.directory, settings, self._done
+            threading.Thread(target=self._watch, args=args, daemon=True).start()
 
     def close(self) -> None:
         if self._done:
@@ -68,7 +67,7 @@ class EvaluationCallback(Callback):
     def _watch(self, run: RunDirectory, settings: Evaluation, done: threading.Event) -> None:
         # The GPUs are the training's, and an evaluation that ran out of memory there could take it along.
         local = [*_command(run), "--device", settings.device or "cpu"]
-        # One at a time, so that none waits for another's checkpoint while it holds GPUs.
+        # Jobs run one at a time, so that none waits for another's checkpoint while it holds GPUs.
         queued = ["sbatch", f"--job-name={run.path.name}-beside", "--dependency=singleton", str(self.script)]
         begun: set[str] = set()
         while not done.wait(POLL_SECONDS):
@@ -86,7 +85,5 @@ def _command(run: RunDirectory) -> list[str]:
 
 
 def _call(command: list[str], log: TextIO | None = None) -> int:
-    environment = {
-        key: value for key, value in os.environ.items() if key == "SLURM_CONF" or not key.startswith(OF_THIS_JOB)
-    }
-    return subprocess.call(command, stdout=log, stderr=log, env=environment)
+    env = {key: value for key, value in os.environ.items() if key == "SLURM_CONF" or not key.startswith(JOB_ENV_VARS)}
+    return subprocess.call(command, stdout=log, stderr=log, env=env)

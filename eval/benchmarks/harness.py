@@ -1,4 +1,4 @@
-"""One benchmark through lm-evaluation-harness, whose own result files are kept."""
+"""Runs one benchmark through lm-evaluation-harness, and keeps the harness's own result files."""
 
 import math
 from pathlib import Path
@@ -20,20 +20,25 @@ HEADLINES = ("acc_norm", "acc", "exact_match", "word_perplexity")  # the first t
 
 
 def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation, folder: Path) -> Score:
-    # Its own way asks git, which complains outside a repository.
+    # The harness's version calls git, which complains outside a repository.
     lm_eval.evaluator.get_git_commit_hash = lambda: get_commit_from_path(Path.cwd())
     tracker = EvaluationTracker(output_path=str(folder / "results.json"))
-    results = _simple_evaluate(
-        lm,
-        {"pretrained": model},
-        [benchmark.task],
-        limit=settings.limit,
-        batch_size=settings.batch_size,
-        gen_kwargs={"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else None,
-        bootstrap_iters=1000,
-        task_manager=TaskManager(include_defaults=False),
-        evaluation_tracker=tracker,
-    )
+    try:
+        results = lm_eval.evaluator.simple_evaluate(
+            lm,
+            {"pretrained": model},
+            [benchmark.task],
+            limit=settings.limit,
+            batch_size=settings.batch_size,
+            gen_kwargs={"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else None,
+            bootstrap_iters=1000,
+            task_manager=TaskManager(include_defaults=False),
+            evaluation_tracker=tracker,
+        )
+    except AssertionError as error:
+        if "max tokens to generate" not in str(error):
+            raise
+        raise InputError(f"--max-new-tokens: {error} Set it lower.") from None
     samples, metrics = results.pop("samples"), {}
     for key, value in results["results"][benchmark.name].items():
         if "," in key and "_stderr" not in key and isinstance(value, int | float):
@@ -50,27 +55,11 @@ def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation,
     tracker.save_results_aggregated(results, samples)
     for task, its_samples in samples.items():
         tracker.save_results_samples(task, its_samples)
-    return Score(
-        task=benchmark.name,
-        fingerprint=benchmark.fingerprint,
-        settings={},
-        metrics=metrics,
-        headline=headline,
-        items=items,
-    )
-
-
-def _simple_evaluate(*arguments: Any, **options: Any) -> Any:
-    try:
-        return lm_eval.evaluator.simple_evaluate(*arguments, **options)
-    except AssertionError as error:
-        if "max tokens to generate" not in str(error):
-            raise
-        raise InputError(f"--max-new-tokens: {error} Set it lower.") from None
+    return benchmark.score(metrics=metrics, headline=headline, items=items)
 
 
 def _items(samples: list[dict[str, Any]], headline: str, value: float | None) -> Items | None:
-    """None for a metric, such as BLEU, that the documents' own figures do not add up to."""
+    """Return the per-document values, or None for a metric, such as BLEU, that they do not add up to."""
     metric, _, chosen_filter = headline.partition(",")
     values = [each.get(metric) for each in samples if each["filter"] == (chosen_filter or "none")]
     try:

@@ -1,4 +1,4 @@
-"""The maths and code benchmarks that are sampled: the harness's prompts, and our judges."""
+"""Defines the sampled maths and code benchmarks, which use the harness's prompts and our judges."""
 
 import ast
 import re
@@ -34,12 +34,12 @@ class ProblemSet:
     test_ids: range | None = None
 
     def prompt_config(self, name: str) -> dict[str, Any]:
-        """None of the harness's Python is imported: for the code tasks, that alone would run code."""
+        """Return the task's config without importing its Python: for the code tasks, that alone would run code."""
         file = DEFINITIONS / self.definitions[0]
-        theirs = load_yaml(file, resolve_func=False)
-        config = {key: theirs[key] for key in PROMPT_KEYS if key in theirs} | {"task": name, "metric_list": []}
-        if "fewshot_config" in theirs:
-            config["fewshot_config"] = theirs["fewshot_config"] | {"samples": _examples(file.with_name("utils.py"))}
+        definition = load_yaml(file, resolve_func=False)
+        config = {key: definition[key] for key in PROMPT_KEYS if key in definition} | {"task": name, "metric_list": []}
+        if "fewshot_config" in definition:
+            config["fewshot_config"] = definition["fewshot_config"] | {"samples": _examples(file.with_name("utils.py"))}
         if "{{" not in config["doc_to_text"]:  # the harness has a function for the maths prompt
             config |= {"doc_to_text": "Problem:\n{{problem}}\n\nSolution:", "doc_to_target": "solution"}
         return config
@@ -47,15 +47,13 @@ class ProblemSet:
     def download(self, **_: Any) -> datasets.DatasetDict:
         configs = [load_yaml(DEFINITIONS / file, resolve_func=False) for file in self.definitions]
         parts = [datasets.load_dataset(config["dataset_path"], config.get("dataset_name")) for config in configs]
-        return datasets.DatasetDict(
-            {split: datasets.concatenate_datasets([each[split] for each in parts]) for split in parts[0]}
-        )
+        splits = {split: datasets.concatenate_datasets([each[split] for each in parts]) for split in parts[0]}
+        return datasets.DatasetDict(splits)
 
     def test_part(self, records: Records) -> Records:
-        """MBPP's authors publish all its splits in one file."""
-        return [
-            each for each in records if self.test_ids is None or each.get("task_id", self.test_ids[0]) in self.test_ids
-        ]
+        """Keep only the test problems, since MBPP's authors publish all its splits in one file."""
+        ids = self.test_ids
+        return [each for each in records if ids is None or each.get("task_id", ids[0]) in ids]
 
     def check(self, docs: Iterable[Doc]) -> None:
         for number, doc in enumerate(docs, 1):
@@ -65,9 +63,8 @@ class ProblemSet:
 
 def _examples(file: Path) -> Any:
     """Read the list that the file's `list_fewshot_samples` returns, without running any of it."""
-    (function,) = (
-        node for node in ast.parse(file.read_text()).body if getattr(node, "name", "") == "list_fewshot_samples"
-    )
+    module = ast.parse(file.read_text())
+    (function,) = (node for node in module.body if getattr(node, "name", "") == "list_fewshot_samples")
     return ast.literal_eval(next(node for node in ast.walk(function) if isinstance(node, ast.List)))
 
 
@@ -79,7 +76,7 @@ def _same_answer(gold: str, text: str) -> tuple[bool, str]:
 
 
 def _judge_gsm8k(doc: Doc, text: str) -> tuple[bool, str]:
-    """The line after the first ####, as the prompt's examples have it; failing that, the last number."""
+    """Judge the rest of the line after the first ####, as in the prompt's examples, or else the last number."""
     marked, numbers = re.search(r"####(.*)", text), re.findall(r"-?\d[\d,]*(?:\.\d+)?", text)
     answer = marked[1] if marked else numbers[-1] if numbers else ""
     return _same_answer(doc["answer"].rpartition("####")[2].replace(",", ""), answer.replace(",", ""))
@@ -90,7 +87,7 @@ def _judge_math(doc: Doc, text: str) -> tuple[bool, str]:
 
 
 def _last_box(text: str) -> str:
-    """The last \\boxed{...}, or all the text if it has none."""
+    """Return the last \\boxed{...}, or all the text if it has none."""
     start, depth = max(text.rfind("\\boxed{"), text.rfind("\\fbox{")), 0
     for brace in re.finditer(r"\\.|[{}]", text[start:]) if start >= 0 else ():
         depth += (brace[0] == "{") - (brace[0] == "}")
@@ -108,7 +105,7 @@ def _mbpp(doc: Doc, text: str) -> tuple[str, str]:
 
 
 def normalised_code(source: str) -> str:
-    """Equal for two programs that differ only in layout and comments."""
+    """Return a form that is equal for two programs that differ only in layout and comments."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.unparse(ast.parse(source))
@@ -116,16 +113,12 @@ def normalised_code(source: str) -> str:
         return source.strip()
 
 
+MATH_FILES = tuple(f"minerva_math/minerva_math_{subject}.yaml" for subject in MATH_SUBJECTS)
+HUMANEVAL_COLUMNS = ("prompt", "test", "entry_point")
 PROBLEM_SETS = {
     "gsm8k": ProblemSet(("gsm8k/gsm8k.yaml",), ("question", "answer"), judge=_judge_gsm8k),
-    "math": ProblemSet(
-        tuple(f"minerva_math/minerva_math_{subject}.yaml" for subject in MATH_SUBJECTS),
-        ("problem", "solution"),
-        _judge_math,
-    ),
+    "math": ProblemSet(MATH_FILES, ("problem", "solution"), judge=_judge_math),
     "mbpp": ProblemSet(("mbpp/mbpp.yaml",), ("text", "test_list"), program=_mbpp, test_ids=range(11, 511)),
-    **{
-        name: ProblemSet((f"humaneval/{name}.yaml",), ("prompt", "test", "entry_point"), program=_humaneval)
-        for name in ("humaneval", "humaneval_plus")
-    },
+    "humaneval": ProblemSet(("humaneval/humaneval.yaml",), HUMANEVAL_COLUMNS, program=_humaneval),
+    "humaneval_plus": ProblemSet(("humaneval/humaneval_plus.yaml",), HUMANEVAL_COLUMNS, program=_humaneval),
 }

@@ -15,7 +15,7 @@ from data_pipeline.errors import InputError
 
 PASSED = 42  # not 0, which a program could reach by leaving before its tests
 SCRATCH_BYTES = 64 << 20
-# By machine: the kernel's name for it, and the calls that start a process or take memory outside the address space.
+# Each architecture has its kernel ID, and the syscalls that start a process or take memory outside the address space.
 REFUSED_CALLS = {
     "x86_64": (0xC000003E, {"clone": 56, "fork": 57, "vfork": 58, "clone3": 435, "shmget": 29, "memfd_create": 319}),
     "aarch64": (0xC00000B7, {"clone": 220, "clone3": 435, "shmget": 194, "memfd_create": 279}),
@@ -40,7 +40,7 @@ class Sandbox:
     memory_bytes: int = 2 << 30
 
     def check(self) -> None:
-        """Otherwise a sandbox that cannot start would pass for a model that solves nothing."""
+        """Check that the sandbox starts. One that cannot would look like a model that solves nothing."""
         advice = "install bubblewrap 0.8 or later (`apt install bubblewrap`, or from conda-forge)"
         if shutil.which("bwrap") is None:
             raise InputError(f"generated code runs only in a sandbox, and there is none; {advice}")
@@ -62,7 +62,7 @@ class Sandbox:
         visible |= {f"{sys.base_prefix}/lib": f"{sys.base_prefix}/lib"}
         visible |= {str(packages / name): f"/packages/{name}" for name in ("numpy", "numpy.libs")}  # for HumanEval+
         with tempfile.TemporaryFile() as rules:
-            rules.write(_call_filter())
+            rules.write(_seccomp_filter())
             rules.seek(0)
             command = [
                 *("bwrap", "--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
@@ -84,8 +84,8 @@ class Sandbox:
             )
 
 
-def _call_filter() -> bytes:
-    """A seccomp program. RLIMIT_NPROC would not do: it does not bind root, and it multiplies the limit on memory."""
+def _seccomp_filter() -> bytes:
+    """Return a seccomp program. RLIMIT_NPROC would not do: it does not bind root, and multiplies the memory limit."""
     machine, calls = REFUSED_CALLS[platform.machine()]
     load, if_equal, if_at_least, answer, allow, refuse = 0x20, 0x15, 0x35, 0x06, 0x7FFF0000, 0x00050001
     steps = [(load, 0, 0, 4), (if_equal, 1, 0, machine), (answer, 0, 0, refuse), (load, 0, 0, 0)]

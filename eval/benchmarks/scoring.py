@@ -30,12 +30,12 @@ from .sampling import GENERATIONS, judge, sample
 from .sandbox import Sandbox
 from .tasks import Benchmark, load_benchmarks, sampled_names
 
-VLLM_TURN = 1024  # samples; it batches them itself
-AUTO_TURN = 64
+VLLM_CHUNK_SIZE = 1024  # samples; vLLM batches them itself
+AUTO_CHUNK_SIZE = 64
 
 
 def prepare(settings: Evaluation) -> list[Benchmark]:
-    """Every refusal comes here, before any model is loaded."""
+    """Load the benchmarks. Bad settings are all refused here, before any model is loaded."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     if code := [name for name in sampled_names(settings) if name in PROBLEM_SETS and PROBLEM_SETS[name].program]:
         if not settings.allow_code:
@@ -52,22 +52,22 @@ def evaluate_model(
 ) -> Iterator[Score]:
     step = model.checkpoint.record.step if model.checkpoint else None
     name = model.checkpoint.run.checkpoint(step or 0).name if model.checkpoint else ""
-    at_home = model.run.scores / name if model.run else None
+    in_run = model.run.scores / name if model.run else None
     label = f"{model.run.path.name}-{name}" if model.run else Path(model.name).resolve().name
-    home = out / _plain(label) if out else at_home
+    home = out / _safe_name(label) if out else in_run
     assert home is not None
     devices = devices_for(settings)
     home.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
-        held.enter_context(filelock.FileLock(home / ".lock"))
+    with ExitStack() as stack:
+        stack.enter_context(filelock.FileLock(home / ".lock"))
 
         @cache
         def lm() -> Any:
-            return held.enter_context(language_model(held.enter_context(model.exported(home)), settings))
+            return stack.enter_context(language_model(stack.enter_context(model.exported(home)), settings))
 
         for benchmark in benchmarks:
             for temperature in (settings.temperatures or [0.8]) if benchmark.problems else [0.0]:
-                # More problems or more samples add to the samples that there are.
+                # More problems or more samples extend the saved samples.
                 shared, whole = _choices(benchmark, settings, temperature, precision_on(devices))
                 folder = home / _name(benchmark, model, whole)
                 if (folder / SCORE).exists():
@@ -76,23 +76,23 @@ def evaluate_model(
                 else:
                     if benchmark.problems:
                         file = home / _name(benchmark, model, shared) / GENERATIONS
-                        batch = settings.batch_size if isinstance(settings.batch_size, int) else AUTO_TURN
-                        turn = VLLM_TURN if settings.backend == "vllm" else batch * len(devices)
-                        sample(lm(), benchmark, settings, temperature, file, turn)
+                        batch = settings.batch_size if isinstance(settings.batch_size, int) else AUTO_CHUNK_SIZE
+                        chunk_size = VLLM_CHUNK_SIZE if settings.backend == "vllm" else batch * len(devices)
+                        sample(lm(), benchmark, settings, temperature, file, chunk_size)
                         score = judge(benchmark, settings, temperature, file)
                     else:
                         score = run_harness(lm(), model.name, benchmark, settings, folder)
                     about = {"model": model.name, "weights": model.weights, "step": step, "settings": whole}
                     (score := score.model_copy(update=about)).write(folder)
-                if out and at_home and model.run and os.access(model.run.path, os.W_OK):
-                    score.write(at_home / folder.name)  # where a report looks for it
+                if out and in_run and model.run and os.access(model.run.path, os.W_OK):
+                    score.write(in_run / folder.name)  # where a report looks for it
                 yield score
 
 
 def _choices(
     benchmark: Benchmark, settings: Evaluation, temperature: float, precision: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that decide a sample, and those that decide the score."""
+    """Return the settings that determine a sample, and those that determine the score."""
     shared = {"harness": version("lm_eval"), "backend": settings.backend, "precision": precision}
     choices: dict[str, Any] = {"num_fewshot": settings.num_fewshot, **shared}
     if not benchmark.problems:
@@ -104,10 +104,10 @@ def _choices(
 
 def _name(benchmark: Benchmark, model: Model, choices: dict[str, Any]) -> str:
     key = checksum(json.dumps([model.weights, benchmark.fingerprint, choices]).encode())
-    return f"{_plain(benchmark.name)}-{key[:12]}"
+    return f"{_safe_name(benchmark.name)}-{key[:12]}"
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     return re.sub(r"[^\w.+-]|^\.", "_", name)
 
 

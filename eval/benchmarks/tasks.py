@@ -1,4 +1,4 @@
-"""Task names -> lm-evaluation-harness tasks, with their data at hand."""
+"""Turns task names into lm-evaluation-harness tasks, with their data loaded."""
 
 import json
 import re
@@ -20,6 +20,7 @@ from megatron_ext.config.recipe import Evaluation
 from megatron_ext.config.section import suggest
 
 from ..records import local_splits
+from ..scores import Score
 from .availability import SUITES, missing_data, task_names
 from .problems import PROBLEM_SETS, ProblemSet
 
@@ -28,7 +29,7 @@ SPLIT_KEYS = ("training_split", "validation_split", "test_split", "fewshot_split
 
 @dataclass(frozen=True)
 class Benchmark:
-    """One of the harness's tasks or groups. With `problems`, the harness gives only its prompts, and we sample."""
+    """This is a harness task or group. With `problems`, the harness gives only its prompts, and we sample."""
 
     name: str
     task: Any
@@ -36,7 +37,7 @@ class Benchmark:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of its definition and its documents, wherever they lie."""
+        """Hash the definition and the documents, regardless of where they are stored."""
         contents: list[Any] = [getattr(self.task, "aggregate_metric_list", None)]
         for task in self.task.get_all_tasks() if hasattr(self.task, "get_all_tasks") else [self.task]:
             places = ("dataset_path", "dataset_kwargs", "custom_dataset", "metadata")
@@ -45,9 +46,12 @@ class Benchmark:
             contents.append([definition, list(task.eval_docs), list(examples)])
         return checksum(json.dumps(contents, default=_by_content).encode())
 
+    def score(self, **results: Any) -> Score:
+        return Score(task=self.name, fingerprint=self.fingerprint, settings={}, **results)
+
 
 def _by_content(value: Any) -> Any:
-    """A function by its name and, where it has one, its source file; never by its address."""
+    """Serialise a value for hashing: a function by its name and any source file, never by its address."""
     if is_dataclass(value):
         return vars(value)
     if isinstance(value, partial):
@@ -58,7 +62,7 @@ def _by_content(value: Any) -> Any:
 
 
 def sampled_names(settings: Evaluation) -> dict[str, bool]:
-    """Each task that was asked for, and whether we sample it. By itself, gsm8k is the harness's greedy task."""
+    """Map each requested task to whether we sample it. By itself, gsm8k is the harness's greedy task."""
     sampling = bool(settings.samples or settings.temperatures or "fsp" in settings.tasks)
     return {name: name in PROBLEM_SETS and (sampling or name != "gsm8k") for name in task_names(settings)}
 
@@ -74,10 +78,9 @@ def load_benchmarks(settings: Evaluation) -> list[Benchmark]:
             config = problems.prompt_config(name)
             config |= _local_data(name, config, settings) or {"custom_dataset": problems.download}
             with _loading(name, settings):
-                benchmarks.append(
-                    Benchmark(name, ConfigurableTask(config=config | _fewshot(config, settings)), problems)
-                )
-                problems.check(benchmarks[-1].task.eval_docs)
+                task = ConfigurableTask(config=config | _fewshot(config, settings))
+                problems.check(task.eval_docs)
+            benchmarks.append(Benchmark(name, task, problems))
         else:
             benchmarks += _harness_benchmarks(name, manager, settings)
     return benchmarks
@@ -93,10 +96,8 @@ def _manager(settings: Evaluation, names: list[str]) -> TaskManager:
 
 def _harness_benchmarks(name: str, manager: TaskManager, settings: Evaluation) -> list[Benchmark]:
     if name not in manager.task_index:
-        advice = suggest(name, [*SUITES, *PROBLEM_SETS, *manager.all_tasks])
-        raise InputError(
-            f"--tasks: {name} is unknown; {advice if advice.startswith('did') else 'see `lm_eval ls tasks`'}"
-        )
+        hint = suggest(name, [*SUITES, *PROBLEM_SETS, *manager.all_tasks])
+        raise InputError(f"--tasks: {name} is unknown; {hint if hint.startswith('did') else 'see `lm_eval ls tasks`'}")
     config = manager.task_index[name].cfg or {}
     unguarded = InputError(f"--tasks: {name} would run code with no sandbox; use humaneval, humaneval_plus or mbpp")
     if config.get("unsafe_code"):  # before it is loaded, which already runs some
@@ -118,13 +119,13 @@ def _harness_benchmarks(name: str, manager: TaskManager, settings: Evaluation) -
 
 
 def _fewshot(config: dict[str, Any], settings: Evaluation) -> dict[str, int]:
-    """As in the harness, a task that says 0 keeps it."""
+    """Return the task's `num_fewshot` setting. As in the harness, a task that says 0 keeps it."""
     own = config.get("num_fewshot")
     return {"num_fewshot": own or 0 if settings.num_fewshot is None or own == 0 else settings.num_fewshot}
 
 
 def _local_data(name: str, config: dict[str, Any], settings: Evaluation) -> dict[str, Any]:
-    """The changes that point a task at local files, if it has any."""
+    """Return the config changes that point a task at local files, if it has any."""
     scored = config.get("test_split") or config.get("validation_split") or "test"
     if not (splits := local_splits(settings.data, name, scored)):
         return {}

@@ -1,4 +1,4 @@
-"""Generation with a key-value cache and lossless self-speculative decoding. docs/generation.md is the guide."""
+"""Generates text with a KV cache and lossless self-speculative decoding. docs/generation.md is the guide."""
 
 from .decoder import Completion, Decoder, Request
 

@@ -1,4 +1,4 @@
-"""Times drafts against our own cached decoder and transformers', one prompt at a time."""
+"""Times speculative decoding against our own cached decoder and transformers', one prompt at a time."""
 
 import time
 from collections import Counter, defaultdict
@@ -16,13 +16,12 @@ from .decoder import Decoder
 from .draft_length import DraftLengthPolicy
 
 ALL, PLAIN, PEER = "all", "plain", "transformers"
-Method = Callable[
-    [str, float, int, int], tuple[int, DraftLengthPolicy]
-]  # prompt, temperature, seed, length -> tokens made
+# A method takes a prompt, a temperature, a seed and a length, and returns its token count and draft statistics.
+Method = Callable[[str, float, int, int], tuple[int, DraftLengthPolicy]]
 
 
 @dataclass
-class Sum:
+class Totals:
     tokens: int = 0
     seconds: float = 0
     cycles: int = 0
@@ -33,20 +32,19 @@ class Sum:
 def time_decoding(
     decoder: Decoder, prompts: list[tuple[str, str]], lengths: list[int], temperatures: list[float], new_tokens: int
 ) -> Decoding:
-    """Time each decoder on each prompt, given with its kind."""
-    drafter, methods = decoder.network.drafter, {PEER: _peer(decoder), PLAIN: _ours(decoder, "none")}
+    """Time each decoder on each prompt. `prompts` holds (kind, text) pairs."""
+    drafter = decoder.network.drafter
+    methods = {PEER: _transformers_method(decoder), PLAIN: _our_method(decoder, "none")}
     if drafter is not None:
         lengths = sorted({min(length, drafter.longest_draft or length) for length in lengths})
-        methods |= {f"draft {draft}": _ours(decoder, draft) for draft in (*map(str, lengths), "auto")}
+        methods |= {f"draft {draft}": _our_method(decoder, draft) for draft in (*map(str, lengths), "auto")}
 
-    sums: dict[tuple[float, str, str], Sum] = defaultdict(Sum)
+    sums: dict[tuple[float, str, str], Totals] = defaultdict(Totals)
     for temperature in temperatures:
         for method in methods.values():  # warms up, and calibrates
             method(prompts[0][1], temperature, 0, 2)
-        for seed, (kind, prompt) in enumerate(
-            tqdm(prompts, f"temperature {temperature:g}", disable=None, reduce_from_tp_region=False)
-        ):
-            for name, method in methods.items():  # in turns, so that a slow spell of the machine falls on all
+        for seed, (kind, prompt) in enumerate(tqdm(prompts, f"temperature {temperature:g}", disable=None, leave=False)):
+            for name, method in methods.items():  # interleaved, so that a slow spell affects every method alike
                 began = time.perf_counter()
                 tokens, policy = method(prompt, temperature, seed, new_tokens)
                 seconds = time.perf_counter() - began
@@ -65,20 +63,20 @@ def time_decoding(
     return Decoding(model=decoder.model.name, step=step, drafter=head, hardware=hardware(device), rows=rows)
 
 
-def _row(key: tuple[float, str, str], total: Sum, plain: Sum) -> DecodingRow:
-    rate = total.tokens / total.seconds
+def _row(key: tuple[float, str, str], total: Totals, plain: Totals) -> DecodingRow:
+    throughput = total.tokens / total.seconds
     return DecodingRow(
         temperature=key[0],
         prompts=key[1],
         decoder=key[2],
-        tokens_per_second=rate,
-        speed_up=rate * plain.seconds / plain.tokens,
+        tokens_per_second=throughput,
+        speed_up=throughput * plain.seconds / plain.tokens,
         accepted=total.accepted.total() / max(1, total.cycles),
         by_depth=[total.accepted[depth] / tried for depth, tried in sorted(total.tried.items())],
     )
 
 
-def _ours(decoder: Decoder, draft: str) -> Method:
+def _our_method(decoder: Decoder, draft: str) -> Method:
     def run(prompt: str, temperature: float, seed: int, length: int) -> tuple[int, DraftLengthPolicy]:
         (completion,) = decoder.generate(prompt, max_new_tokens=length, temperature=temperature, seed=seed, draft=draft)
         return len(completion.tokens), decoder.policy
@@ -86,7 +84,7 @@ def _ours(decoder: Decoder, draft: str) -> Method:
     return run
 
 
-def _peer(decoder: Decoder) -> Method:
+def _transformers_method(decoder: Decoder) -> Method:
     from transformers import AutoModelForCausalLM
 
     head = decoder.network.head
@@ -96,14 +94,9 @@ def _peer(decoder: Decoder) -> Method:
     def run(prompt: str, temperature: float, seed: int, length: int) -> tuple[int, DraftLengthPolicy]:
         torch.manual_seed(seed)
         tokens = torch.tensor([decoder.encode(prompt)], device=head.device)
-        sampling = (
-            {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
-            if temperature
-            else {"do_sample": False}
-        )
-        made = model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=length, pad_token_id=0, **sampling
-        )
-        return made.shape[1] - tokens.shape[1], DraftLengthPolicy(0)
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
+        options = {"max_new_tokens": length, "pad_token_id": 0} | (sampling if temperature else {"do_sample": False})
+        output = model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
+        return output.shape[1] - tokens.shape[1], DraftLengthPolicy(0)
 
     return run

@@ -1,4 +1,4 @@
-"""The key-value cache. A row rolls back by starting its next window earlier: what lies beyond is never read."""
+"""Implements the KV cache. A row rolls back by starting its next window earlier; later entries are never read."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from megatron_ext.model.attention import AttentionContext
 
 
 class Window:
-    """`width` neighbouring positions in each row, from the row's own start. Those before 0 stand for 0."""
+    """A window is `width` consecutive positions from each row's own start. Negative positions are clamped to 0."""
 
     def __init__(self, starts: list[int], width: int, device: torch.device) -> None:
         self.starts, self.width, self.stop = starts, width, max(starts) + width
@@ -34,7 +34,7 @@ class Cache:
         heads, size = config.kv_heads, config.head_size
 
         def allocate() -> Tensor:
-            """[rows, capacity, heads, size], laid out as the kernel wants. Zeros: a masked NaN would spoil its row."""
+            """Return zeros [rows, capacity, heads, size] in the kernel's layout. A masked NaN would spoil its row."""
             if backend == "sdpa":
                 return like.new_zeros(rows, heads, capacity, size).transpose(1, 2)
             return like.new_zeros(rows, capacity, heads, size)
@@ -42,10 +42,10 @@ class Cache:
         self.layers: dict[nn.Module, list[Tensor]] = defaultdict(lambda: [allocate(), allocate()])
 
     def attention_context(self, window: Window) -> AttentionContext:
-        """Attention with it stores the window's keys and values, and reads each row up to each position."""
+        """Return a context whose attention caches the window's keys and values, and reads each row causally."""
         rows, width, mask, lengths = len(window.starts), window.width, None, None
         from_the_start = window.positions is None and window.stop == width
-        if self.backend != "sdpa" and min(window.starts) >= 0:  # only a mask can make positions stand for 0
+        if self.backend != "sdpa" and min(window.starts) >= 0:  # only a mask can clamp negative positions to 0
             lengths = self.columns.new_tensor(window.starts, dtype=torch.int32) + width
         elif window.positions is not None:
             mask = self.columns[: window.stop] <= window.positions[:, None, :, None]

@@ -1,4 +1,4 @@
-"""What a cycle costs on this machine, for each length of draft. It is measured once, and stored."""
+"""Measures how long a draft-and-verify cycle takes on this machine at each draft length, and caches the result."""
 
 import json
 import os
@@ -28,23 +28,20 @@ MIN_ROUNDS, MAX_ROUNDS, SECONDS = 4, 40, 1.5
 def cycle_costs(network: Network, rows: int, sampler: Sampler) -> list[float]:
     assert network.drafter
     rows, device = 1 << (rows - 1).bit_length(), network.head.device
-    machine = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else (platform.node(), torch.get_num_threads())
-    )
+    on_gpu = device.type == "cuda"
+    machine = torch.cuda.get_device_name(device) if on_gpu else (platform.node(), torch.get_num_threads())
     drafter = network.drafter.name, network.drafter.config.model_dump_json(), len(network.draft_head)
     sampling = bool(sampler.temperature), bool(sampler.top_k), sampler.top_p < 1
-    key = json.dumps(
-        [network.llama.config.model_dump_json(), str(network.head.dtype), drafter, machine, rows, sampling]
-    )
+    model = network.llama.config.model_dump_json(), str(network.head.dtype)
+    key = json.dumps([*model, drafter, machine, rows, sampling])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foresight" / "draft-costs"
     folder.mkdir(parents=True, exist_ok=True)
     file = folder / f"{checksum(key.encode())}.json"
     with filelock.FileLock(folder / ".lock"):
         if not file.exists():
-            # With a generator of its own, so that the run that measures gives the same text as later ones.
-            write_file(
-                file, json.dumps(_measure(network, rows, replace(sampler, generator=torch.Generator(device)))).encode()
-            )
+            # Use a separate generator, so that the run that measures gives the same text as later ones.
+            costs = _measure(network, rows, replace(sampler, generator=torch.Generator(device)))
+            write_file(file, json.dumps(costs).encode())
     return json.loads(file.read_bytes())
 
 
@@ -56,12 +53,12 @@ def _measure(network: Network, rows: int, sampler: Sampler) -> list[float]:
     session.start()
     deadline = time.monotonic() + SECONDS
     for turn in range(MAX_ROUNDS):
-        for length, taken in seconds.items():
+        for length, timings in seconds.items():
             session.lengths = [PROMPT_TOKENS - row % 2 * bool(length) for row in range(rows)]  # drafts make rows uneven
             began = time.perf_counter()
             session.advance(DraftLengthPolicy(length), [True] * rows)
-            taken.append(time.perf_counter() - began)
+            timings.append(time.perf_counter() - began)
         if turn >= MIN_ROUNDS and time.monotonic() > deadline:
             break
-    rising = np.maximum.accumulate([median(taken[1:]) for taken in seconds.values()])
-    return np.interp(range(longest + 1), list(seconds), rising).tolist()
+    monotonic = np.maximum.accumulate([median(timings[1:]) for timings in seconds.values()])
+    return np.interp(range(longest + 1), list(seconds), monotonic).tolist()

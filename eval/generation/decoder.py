@@ -1,4 +1,4 @@
-"""Prompts -> continuations."""
+"""Generates continuations of prompts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ class Request(Section):
 @dataclass
 class Completion:
     text: str = ""
-    tokens: list[int] = field(default_factory=list)  # with the EOS or the stop string that ended it
+    tokens: list[int] = field(default_factory=list)  # includes the EOS or the stop string that ended it
     ended_by: Literal["length", "eos", "stop"] | None = None
 
 
@@ -50,7 +50,7 @@ class Decoder:
         draft_vocabulary: int | None = None,
         plugins: Sequence[str | Path] = (),
     ) -> None:
-        """`model` is a run, a checkpoint, a Llama's folder or a hub name. A `draft_vocabulary` of 0 is all."""
+        """Load `model`: a run, a checkpoint, a Llama folder or a hub name. `draft_vocabulary=0` means every token."""
         where = torch.device(chosen_devices([device] if device else [])[0])
         self.model = Model.named(str(model))
         source = self.source = Source.of(self.model)
@@ -59,10 +59,10 @@ class Decoder:
         elif len(source.frequent) < draft_vocabulary < source.config.vocab_size:
             raise InputError(f"--draft-vocabulary: the model lists only its {len(source.frequent):,} commonest tokens")
         self.network = source.network(where, source.drafter(drafter, list(map(Path, plugins))), draft_vocabulary)
-        self.policy = DraftLengthPolicy(0)  # of the last call: what became of its drafts
+        self.policy = DraftLengthPolicy(0)  # holds the draft statistics of the last call
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:
-        """One for each prompt, all in one batch. The options are `Request`'s."""
+        """Return a completion for each prompt, decoded in one batch. The options are the fields of `Request`."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         completions = [Completion() for _ in prompts]
         for _ in self._decode(prompts, parse_section(Request, options), completions):
@@ -70,7 +70,7 @@ class Decoder:
         return completions
 
     def stream(self, prompts: str | Sequence[str], **options: Any) -> Iterator[tuple[int, str]]:
-        """A prompt's number and more of its text, as it comes."""
+        """Yield a prompt's index and the next piece of its text, as it is generated."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         return self._decode(prompts, parse_section(Request, options), [Completion() for _ in prompts])
 
@@ -79,10 +79,8 @@ class Decoder:
             tokens = self.source.tokenizer.encode(prompt).ids or [self.source.bos or 0]
         except TypeError:
             raise InputError("a prompt is not valid UTF-8 text") from None
-        if len(tokens) > self.source.context:
-            raise InputError(
-                f"a prompt has {len(tokens):,} tokens, past the model's context of {self.source.context:,}; shorten it"
-            )
+        if len(tokens) > (limit := self.source.context):
+            raise InputError(f"a prompt has {len(tokens):,} tokens, past the model's context of {limit:,}; shorten it")
         return tokens
 
     @torch.inference_mode()
@@ -99,19 +97,19 @@ class Decoder:
         texts, new = [Detokenizer(self.source.tokenizer, each, request.stop) for each in encoded], session.start()
         while True:
             for row, (completion, text) in enumerate(zip(completions, texts, strict=True)):
-                if piece := self._take(new[row], completion, text, request.max_new_tokens):
+                if piece := self._extend(new[row], completion, text, request.max_new_tokens):
                     completion.text += piece
                     yield row, piece
             if not any(active := [each.ended_by is None for each in completions]):
                 return
             new = session.advance(policy, active)
 
-    def _take(self, tokens: list[int], completion: Completion, text: Detokenizer, most: int) -> str:
+    def _extend(self, tokens: list[int], completion: Completion, text: Detokenizer, limit: int) -> str:
         piece = ""
         for token in tokens:
             completion.tokens.append(token)
             piece += "" if (eos := token in self.source.eos) else text.add(token)
-            if eos or text.stopped or len(completion.tokens) == most:
+            if eos or text.stopped or len(completion.tokens) == limit:
                 piece += text.end()
                 completion.ended_by = "stop" if text.stopped else "eos" if eos else "length"
                 break

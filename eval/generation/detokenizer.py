@@ -1,4 +1,4 @@
-"""One row's tokens -> text that can be shown as it comes."""
+"""Turns one row's tokens into text that can be streamed."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ CONTEXT = 8  # tokens that are decoded again, since a token's text can depend on
 
 
 class Detokenizer:
-    """It holds back half a character, and what may be the start of a stop string."""
+    """The detokenizer holds back an incomplete character, and text that may be the start of a stop string."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, prompt: list[int], stops: Sequence[str]) -> None:
         self.tokenizer, self.stops, self.stopped = tokenizer, stops, False

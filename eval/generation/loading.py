@@ -1,4 +1,4 @@
-"""A run, an export or a plain Llama -> the modules that generate."""
+"""Loads the modules that generate from a run, an export or a plain Llama."""
 
 import json
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Source:
-    """What is known of a model, wherever it lies."""
+    """A source holds a model's config, tokenizer and weight files, whichever format it is stored in."""
 
     config: LlamaConfig
     context: int
@@ -98,22 +98,19 @@ class Source:
             head = self.weights.read(name, dtype).to(device)
         restricted = drafter and 0 < draft_vocabulary <= min(len(self.frequent), len(head) - 1)
         tokens = torch.tensor(self.frequent[:draft_vocabulary], device=device) if restricted else None
-        # Left to us, PyTorch's own kernel: a step of decoding is too small to repay FlashAttention 4's compilation.
+        # `auto` picks PyTorch's own kernel: a decoding step is too small to repay FlashAttention 4's compilation.
         usable, wanted = attention_backends(device, dtype, [self.config]), self.attention.replace("auto", "varlen")
         attention = next((name for name in usable if name.startswith(wanted)), "sdpa")
         return Network(llama, head, drafter.to(device, dtype) if drafter else None, tokens, attention)
 
     def drafter(self, name: str | None, plugins: list[Path]) -> Drafter | None:
-        """By default, the one that can draft furthest."""
+        """Load the named drafter or, by default, the one that can draft furthest."""
         with about("--plugin"):
             registry = Registry(plugins)
             kinds = {each: registry[each] for each in self.objectives if each in registry.names}
         context = Context(self.config, corpus=Corpus.uniform(self.config.vocab_size, 2))
-        offered = {
-            each: kind(kind.Config(**self.objectives[each]), context)
-            for each, kind in kinds.items()
-            if issubclass(kind, Drafter)
-        }
+        drafters = {each: kind for each, kind in kinds.items() if issubclass(kind, Drafter)}
+        offered = {each: kind(kind.Config(**self.objectives[each]), context) for each, kind in drafters.items()}
         if name and name not in offered:
             raise InputError(f"--drafter: the model has {', '.join(offered) or 'no head that drafts'}, not {name}")
         if not (offered and self.heads):
@@ -131,7 +128,7 @@ def _json(file: Path) -> Any:
 
 
 def _tokenizer_in(folder: Path) -> tokenizers.Tokenizer:
-    """With its own convention for BOS, and for text that spells a special token."""
+    """Load the folder's tokenizer, keeping how it treats BOS and text that spells a special token."""
     if not (folder / FILES[0]).exists():
         return load_tokenizer(str(folder)).backend
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILES[0]))

@@ -1,4 +1,4 @@
-"""Sampling, and the rule that makes a verified draft a sample of the model's own distribution."""
+"""Samples tokens, and verifies drafts so that the output follows the model's own distribution."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Sampler:
     top_p: float = 1
 
     def distribution(self, logits: Tensor) -> Tensor:
-        """[..., V] -> what is really sampled from. At temperature 0, the model's plain softmax."""
+        """Turn logits [..., V] into the sampling distribution. At temperature 0, return the plain softmax."""
         logits = logits.float()
         if not self.temperature:
             return logits.softmax(-1)
@@ -31,31 +31,31 @@ class Sampler:
         return probs
 
     def draw(self, weights: Tensor) -> Tensor:
-        """[B, V] -> [B]. One random number for each row, where torch.multinomial would take V."""
+        """Draw tokens [B] from weights [B, V], with one random number per row where torch.multinomial takes V."""
         if not self.temperature:
             return weights.argmax(-1)
         sums = weights.cumsum(-1, dtype=torch.double)
         return torch.searchsorted(sums, self._uniform(len(sums), 1, like=sums) * sums[:, -1:], right=True)[:, 0]
 
     def verify(self, logits: Tensor, drafts: Tensor, sources: Tensor | None) -> tuple[Tensor, Tensor]:
-        """How many of each row's drafts [B, k] stand, and the token after those.
+        """Return how many of each row's drafts [B, k] are accepted, and the token that follows them.
 
         `logits` [B, k + 1, V] are the model's, and `sources` [B, k, V] what sampled drafts were drawn from.
         """
         rows = torch.arange(len(logits), device=logits.device)
         if not self.temperature:
             best = logits.argmax(-1)
-            kept = (best[:, :-1] == drafts).cumprod(1).sum(1)
-            return kept, best[rows, kept]
+            accepted = (best[:, :-1] == drafts).cumprod(1).sum(1)
+            return accepted, best[rows, accepted]
         probs = self.distribution(logits)
         if sources is None:
             return torch.zeros_like(rows), self.draw(probs[:, 0])
-        ours, theirs = (each.gather(2, drafts[..., None])[..., 0] for each in (probs, sources))
-        kept = (self._uniform(*drafts.shape, like=ours) * theirs < ours).cumprod(1).sum(1)
-        wanted = probs[rows, kept]
-        lacking = (wanted - F.pad(sources, (0, 0, 0, 1))[rows, kept]).clamp_(min=0)
-        # Two distributions that differ only by rounding can refuse a draft, and yet lack nothing.
-        return kept, self.draw(torch.where(lacking.any(-1, keepdim=True), lacking, wanted))
+        model_probs, draft_probs = (each.gather(2, drafts[..., None])[..., 0] for each in (probs, sources))
+        accepted = (self._uniform(*drafts.shape, like=model_probs) * draft_probs < model_probs).cumprod(1).sum(1)
+        target = probs[rows, accepted]
+        residual = (target - F.pad(sources, (0, 0, 0, 1))[rows, accepted]).clamp_(min=0)
+        # Two distributions that differ only by rounding can reject a draft and yet leave a zero residual.
+        return accepted, self.draw(torch.where(residual.any(-1, keepdim=True), residual, target))
 
     def _uniform(self, *shape: int, like: Tensor) -> Tensor:
         return torch.rand(shape, generator=self.generator, dtype=like.dtype, device=like.device)

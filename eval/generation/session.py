@@ -1,4 +1,4 @@
-"""One batch of rows, advanced by one pass of the model at a time."""
+"""Decodes one batch of rows, one forward pass at a time."""
 
 from collections.abc import Iterator
 
@@ -15,46 +15,46 @@ from .sampler import Sampler
 
 
 class DecodingSession:
-    """Row r has been through the model up to `lengths[r]`. The token there is decided, and starts the next pass."""
+    """The model has read row r up to `lengths[r]`. The token there is already chosen, and starts the next pass."""
 
     def __init__(self, network: Network, prompts: list[list[int]], room: int, sampler: Sampler) -> None:
-        """`room` is for the new tokens and two drafts: a row may end with one, and then idle beside the others."""
+        """`room` must fit the new tokens and two drafts: a row may end with one, and then idle beside the others."""
         self.network, self.sampler, self.device = network, sampler, network.head.device
         self.lengths, capacity = list(map(len, prompts)), max(map(len, prompts)) + room + 1
         self.tokens = torch.tensor([prompt + [0] * (capacity - len(prompt)) for prompt in prompts], device=self.device)
         self.cache = Cache(network.llama.config, len(prompts), capacity, network.head, network.attention)
         self.has_history = bool(network.drafter and network.drafter.attends)
-        # The trunk and the final states, which the drafter reads.
+        # The drafter reads the final states and, if it attends, the trunk's.
         shape = len(prompts), capacity, network.head.shape[1]
         self.states = [network.head.new_zeros(shape) for _ in range((1 + self.has_history) * bool(network.drafter))]
         self.drafted_up_to: dict[int, list[int]] = {}  # by depth, each row's length when the drafter last went there
 
     def start(self) -> list[list[int]]:
-        """Read the prompts. Returns each row's first token."""
-        final = self._run(Window([0] * len(self.lengths), max(self.lengths), self.device))
+        """Prefill the prompts, and return each row's first token."""
+        final = self._forward(Window([0] * len(self.lengths), max(self.lengths), self.device))
         logits = F.linear(final[self._window(-1, 1).index], self.network.head)
         tokens = self.sampler.verify(logits, self.tokens[:, :0], None)[1][:, None]
         self.tokens[self._window(0, 1).index] = tokens
         return tokens.tolist()
 
     def advance(self, policy: DraftLengthPolicy, active: list[bool]) -> list[list[int]]:
-        """Draft, and verify in one pass. Returns each active row's new tokens: its drafts that stood, and one more."""
+        """Draft, then verify in one pass. Return each active row's new tokens: its accepted drafts, and one more."""
         sources = list(self._draft(policy, active))
         window = self._window(0, len(sources) + 1)
         drafts = self.tokens[window.index][:, 1:]
-        logits = F.linear(self._run(window), self.network.head)
-        stacked = self._over_all_tokens(torch.stack(sources, 1)) if sources and self.sampler.temperature else None
-        kept, following = self.sampler.verify(logits, drafts, stacked)
-        counts, new = kept.tolist(), []
+        logits = F.linear(self._forward(window), self.network.head)
+        stacked = self._to_full_vocabulary(torch.stack(sources, 1)) if sources and self.sampler.temperature else None
+        accepted, following = self.sampler.verify(logits, drafts, stacked)
+        counts, new = accepted.tolist(), []
         for row, (tokens, last) in enumerate(zip(drafts.tolist(), following.tolist(), strict=True)):
             new.append([*tokens[: counts[row]], last] if active[row] else [])
             self.lengths[row] += len(new[-1])
         self.tokens[self._window(0, 1).index] = following[:, None]
-        policy.learn(len(sources), [count for count, going in zip(counts, active, strict=True) if going])
+        policy.learn(len(sources), [count for count, is_active in zip(counts, active, strict=True) if is_active])
         return new
 
-    def _run(self, window: Window) -> Tensor:
-        """-> the final states [B, width, D]."""
+    def _forward(self, window: Window) -> Tensor:
+        """Run the model on the window, and return the final states [B, width, D]."""
         llama = self.network.llama
         trunk, hidden = llama(llama.embed_tokens(self.tokens[window.index]), self.cache.attention_context(window))
         final = llama.norm(hidden)
@@ -63,18 +63,17 @@ class DecodingSession:
         return final
 
     def _draft(self, policy: DraftLengthPolicy, active: list[bool]) -> Iterator[Tensor]:
-        """Writes each draft into `tokens`, and yields the distribution [B, draft vocabulary] that it came from."""
-        drafter, embed, most = self.network.drafter, self.network.llama.embed_tokens, policy.plan(self.has_history)
-        if drafter is None or not most:
+        """Write each draft into `tokens`, and yield the distribution [B, draft vocabulary] that it came from."""
+        drafter, embed, max_depth = self.network.drafter, self.network.llama.embed_tokens, policy.plan(self.has_history)
+        if drafter is None or not max_depth:
             return
         width = 1
         if self.has_history:
-            # Its cache lacks what was verified since, and its last entries may have read drafts that were refused.
-            since = self.drafted_up_to.get(most, [0] * len(active))
-            width = min(
-                max(self.lengths), most + max(now - then for now, then in zip(self.lengths, since, strict=True))
-            )
-            self.drafted_up_to |= {depth: list(self.lengths) for depth in range(1, most + 1)}
+            # Its cache lacks what was verified since, and its last entries may have read drafts that were rejected.
+            since = self.drafted_up_to.get(max_depth, [0] * len(active))
+            verified = max(now - then for now, then in zip(self.lengths, since, strict=True))
+            width = min(max(self.lengths), max_depth + verified)
+            self.drafted_up_to |= {depth: list(self.lengths) for depth in range(1, max_depth + 1)}
         window = self._window(-width, width)
         final, trunk = (self.states[number][window.index] for number in (0, -1))
 
@@ -82,19 +81,19 @@ class DecodingSession:
             return embed(self.tokens[:, distance:][window.index])
 
         guesses = drafter.draft(States(trunk, final, self.cache.attention_context(window), {}), following)
-        for depth in range(1, most + 1):
+        for depth in range(1, max_depth + 1):
             logits = F.linear(next(guesses), self.network.draft_head)
-            source = self.sampler.distribution(logits) if self.sampler.temperature or policy.listens else logits
+            source = self.sampler.distribution(logits) if self.sampler.temperature or policy.uses_confidence else logits
             tokens = self.sampler.draw(source)
             tokens = tokens if self.network.draft_tokens is None else self.network.draft_tokens[tokens]
             self.tokens[self._window(depth, 1).index] = tokens[:, None]
             yield source
-            if policy.listens:
-                peaks = [peak for peak, going in zip(source.amax(-1).tolist(), active, strict=True) if going]
+            if policy.uses_confidence:
+                peaks = [peak for peak, is_active in zip(source.amax(-1).tolist(), active, strict=True) if is_active]
                 if not policy.goes_on(peaks) and not self.has_history:
                     return
 
-    def _over_all_tokens(self, sources: Tensor) -> Tensor:
+    def _to_full_vocabulary(self, sources: Tensor) -> Tensor:
         if (tokens := self.network.draft_tokens) is None:
             return sources
         return sources.new_zeros(*sources.shape[:2], len(self.network.head)).index_copy_(2, tokens, sources)

@@ -1,1 +1,1 @@
-"""`foresight report`: runs -> one page, and its tables in three more formats."""
+"""`foresight report` turns runs into one HTML page, and writes its tables in three more formats."""

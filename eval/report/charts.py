@@ -1,4 +1,4 @@
-"""The report's curves."""
+"""Draws the report's curves."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,14 +31,12 @@ def losses(groups: list[Group]) -> list[Chart]:
 
     charts = []
     for title, key in (("Training loss", "loss/ntp"), ("Validation loss", "val/loss/ntp")):
-        axes = {"tokens": by_tokens, "FLOPs, with the teacher's": by_flops} | (
-            {"epochs": by_epochs} if "val" in key else {}
-        )
-        for across, curve in axes.items():
-            lines = lines_of(groups, partial(curve, key=key))
-            charts += line_chart(
-                f"{title} by {across.split(',')[0]}", across, "next-token loss, nats", lines, late=True
-            )
+        axes = {"tokens": by_tokens, "FLOPs, with the teacher's": by_flops}
+        if "val" in key:
+            axes["epochs"] = by_epochs
+        for xlabel, curve in axes.items():
+            lines, unit = lines_of(groups, partial(curve, key=key)), xlabel.split(",")[0]
+            charts += line_chart(f"{title} by {unit}", xlabel, "next-token loss, nats", lines, late=True)
     return charts
 
 
@@ -46,11 +44,10 @@ def terms(groups: list[Group]) -> list[Chart]:
     keys = sorted({key for group in groups for key in group.first.metrics if key.startswith("loss/")} - {"loss/ntp"})
     titles = {key: (key.removeprefix("loss/"), "training loss, before its weight") for key in keys}
     titles["val/effective_rank"] = "Effective rank of the final states", "effective rank"
-    return [
-        chart
-        for key, (title, up) in titles.items()
-        for chart in line_chart(title, "tokens", up, lines_of(groups, partial(by_tokens, key=key)), late=key in keys)
-    ]
+    charts = []
+    for key, (title, ylabel) in titles.items():
+        charts += line_chart(title, "tokens", ylabel, lines_of(groups, partial(by_tokens, key=key)), late=key in keys)
+    return charts
 
 
 def benchmarks(groups: list[Group]) -> list[Chart]:
@@ -67,14 +64,13 @@ def benchmarks(groups: list[Group]) -> list[Chart]:
     charts = []
     for column, title in column_titles(groups).items():
         charts += line_chart(title, "k", "pass@k", lines_of(groups, partial(by_k, column=column)))
-        charts += line_chart(
-            f"{title}, during training", "tokens", "score", lines_of(groups, partial(during, column=column))
-        )
+        lines = lines_of(groups, partial(during, column=column))
+        charts += line_chart(f"{title}, during training", "tokens", "score", lines)
     return charts
 
 
 def acceptance(results: list[Decoding]) -> list[Chart]:
-    """Of the longest fixed draft, which no confidence cuts short."""
+    """Plot acceptance by depth for the longest fixed-length draft, which low confidence never cuts short."""
     charts = []
     for result in results:
         fixed = {(row.temperature, row.prompts): row for row in result.rows if row.decoder[-1].isdigit()}

@@ -1,4 +1,4 @@
-"""Tables as Markdown, CSV and LaTeX. Whatever a name holds, it stays text."""
+"""Writes tables as Markdown, CSV and LaTeX. Names are escaped, so whatever they hold stays text."""
 
 import csv
 import io
@@ -39,7 +39,7 @@ def latex(tables: list[Table], cautions: list[str]) -> str:
 
 
 def comma_separated(tables: list[Table]) -> str:
-    """One line for each figure, at full precision."""
+    """Return CSV with one line for each figure, at full precision."""
 
     def text(cell: object) -> str:
         return re.sub(r"^(?=\s*[=+\-@])", "'", _one_line(cell))  # a spreadsheet would run it as a formula

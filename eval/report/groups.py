@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from .runs import Record
@@ -29,14 +30,13 @@ def group_records(records: list[Record]) -> list[Group]:
     for number, record in enumerate(records):
         identity = [record.objectives, record.method, record.conditions] if record.folder else number
         alike[json.dumps(identity, sort_keys=True)].append(record)
-    groups = [
-        Group(_label(members[0], records), sorted(members, key=lambda each: each.seed)) for members in alike.values()
-    ]
+    by_seed = attrgetter("seed")
+    groups = [Group(_label(members[0], records), sorted(members, key=by_seed)) for members in alike.values()]
     return sorted(groups, key=lambda group: (group.first.objectives is None, bool(group.first.objectives)))
 
 
 def baseline_of(group: Group, groups: list[Group]) -> Group | None:
-    """NTP under the same conditions or, failing that, the only NTP that there is."""
+    """Return the NTP group with the same conditions or, failing that, the only NTP group."""
     plain = [each for each in groups if each.first.objectives == []]
     same = [each for each in plain if each.first.conditions == group.first.conditions] or plain
     return same[0] if group.first.objectives and len(same) == 1 else None
@@ -67,15 +67,12 @@ def _label(record: Record, records: list[Record]) -> str:
     if record.objectives is None:
         return record.name
     runs = [each for each in records if each.folder]
-    own = differing([each.method for each in runs if each.objectives == record.objectives])
-    values = {key: record.method.get(key) for key in own} | {
-        key: record.conditions.get(key) for key in differing([each.conditions for each in runs])
-    }
+    method_keys = differing([each.method for each in runs if each.objectives == record.objectives])
+    values = {key: record.method.get(key) for key in method_keys}
+    values |= {key: record.conditions.get(key) for key in differing([each.conditions for each in runs])}
     if "data" in values:
-        values["data"] = (
-            list(dict.fromkeys(str(each.conditions["data"]) for each in runs)).index(str(values["data"])) + 1
-        )
-    details = ", ".join(
-        f"{key.rpartition('.')[2] if key.count('.') > 1 else key}={value}" for key, value in values.items()
-    )
+        datasets = list(dict.fromkeys(str(each.conditions["data"]) for each in runs))
+        values["data"] = datasets.index(str(values["data"])) + 1
+    short_names = {key: key.rpartition(".")[2] if key.count(".") > 1 else key for key in values}
+    details = ", ".join(f"{short_names[key]}={value}" for key, value in values.items())
     return (" + ".join(record.objectives) or "ntp") + (f" ({details})" if details else "")

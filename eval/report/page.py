@@ -20,18 +20,14 @@ def write_report(paths: list[Path], out: Path) -> list[str]:
     if out.suffix != ".html":
         raise InputError(f"--out: {out} should end in .html")
     files = [out, *(out.with_suffix(suffix) for suffix in (".md", ".csv", ".tex"))]
-    if not (out.is_file() and MARK.encode() in out.read_bytes()) and (
-        taken := [file for file in files if file.exists()]
-    ):
+    is_report = out.is_file() and MARK.encode() in out.read_bytes()
+    if not is_report and (taken := [file for file in files if file.exists()]):
         raise InputError(f"--out: {taken[0]} exists and is no earlier report's; choose another name")
 
     records = find_records(paths)
     groups, decodings = group_records(records), find_decodings(paths, records)
-    main, others, warnings = (
-        tables.results(groups),
-        [*tables.diversity(groups), *tables.decoding(decodings), *tables.speed(groups)],
-        cautions(groups),
-    )
+    main, warnings = tables.results(groups), cautions(groups)
+    others = [*tables.diversity(groups), *tables.decoding(decodings), *tables.speed(groups)]
     sections = {
         "Losses": charts.losses(groups),
         "Benchmarks": charts.benchmarks(groups),

@@ -1,4 +1,4 @@
-"""The report's pictures of testbeds and analyses."""
+"""Draws the report's charts of testbeds and analyses."""
 
 from collections import defaultdict
 from functools import partial
@@ -14,7 +14,7 @@ from .drawing import Chart, Curve, Line, line_chart, picture
 from .groups import Group
 from .runs import Record
 
-# A title, its axes, and the families of `task/FAMILY/NUMBER` figures that it shows.
+# Each entry is a chart's title, its axis labels, and the families of `task/FAMILY/NUMBER` metrics that it shows.
 FAMILIES = [
     ("Accuracy by position", "place in the path", "share right", ["position"]),
     ("Accuracy by length", "length", "share right all the way", ["transformer", "rnn"]),
@@ -25,25 +25,20 @@ FAMILIES = [
 def testbeds(groups: list[Group]) -> list[Chart]:
     def by_number(record: Record, family: str) -> Curve:
         prefix = f"task/{family}/"
-        return {
-            int(key.removeprefix(prefix)): series[max(series)]
-            for key, series in record.metrics.items()
-            if key.startswith(prefix)
-        }
+        latest = {key: series[max(series)] for key, series in record.metrics.items() if key.startswith(prefix)}
+        return {int(key.removeprefix(prefix)): value for key, value in latest.items()}
 
     charts = []
-    for key in sorted(
-        {key for group in groups for key in group.first.metrics if key.startswith("task/") and key.count("/") == 1}
-    ):
-        if key != "task/steps_to_converge":
-            charts += line_chart(key, "tokens", "share", lines_of(groups, partial(by_tokens, key=key)))
-    for title, across, up, families in FAMILIES:
+    keys = {key for group in groups for key in group.first.metrics if key.startswith("task/") and key.count("/") == 1}
+    for key in sorted(keys - {"task/steps_to_converge"}):
+        charts += line_chart(key, "tokens", "share", lines_of(groups, partial(by_tokens, key=key)))
+    for title, xlabel, ylabel, families in FAMILIES:
         lines = [
             Line(f"{line.label}, {family}" if len(families) > 1 else line.label, line.number, line.seeds, style)
             for style, family in enumerate(families)
             for line in lines_of(groups, partial(by_number, family=family))
         ]
-        charts += line_chart(title, across, up, lines)
+        charts += line_chart(title, xlabel, ylabel, lines)
     for group in groups:
         if group.first.folder and (file := RunDirectory(group.first.folder).scores / STREET_MAP).exists():
             charts.append(_street_map(f"The map that {group.first.name} rides on", StreetMap.read(file)))
@@ -61,13 +56,11 @@ def analyses(groups: list[Group]) -> list[Chart]:
                     for style, (name, curve) in enumerate(plot.curves.items()):
                         key = number, style, f"{label}: {name}" if name else label
                         seeds[plot.title, plot.across, plot.up][key].append({float(x): y for x, y in curve.items()})
-    return [
-        chart
-        for titles, lines in seeds.items()
-        for chart in line_chart(
-            *titles, [Line(label, number, each, style) for (number, style, label), each in lines.items()]
-        )
-    ]
+    charts = []
+    for titles, curves in seeds.items():
+        lines = [Line(label, number, each, style) for (number, style, label), each in curves.items()]
+        charts += line_chart(*titles, lines)
+    return charts
 
 
 def _street_map(title: str, streets: StreetMap) -> Chart:

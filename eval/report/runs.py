@@ -1,4 +1,4 @@
-"""What a report reads from a run's folder."""
+"""Reads what a report needs from a run's folder."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ Series = dict[int, float]  # by step
 
 @dataclass(frozen=True)
 class Record:
-    """A run, or a model from elsewhere, which has only a name and scores."""
+    """A record describes a run, or a model from elsewhere, which has only a name and scores."""
 
     name: str
     scores: list[Score]
@@ -47,11 +47,8 @@ def find_records(paths: list[Path]) -> list[Record]:
     runs: dict[Path, None] = {}
     scores: list[Score] = []
     for path in paths:
-        found = (
-            [path]
-            if RunDirectory(path).exists
-            else sorted(each for each in path.glob("*") if RunDirectory(each).exists)
-        )
+        candidates = [path] if RunDirectory(path).exists else sorted(path.glob("*"))
+        found = [each for each in candidates if RunDirectory(each).exists]
         files = [] if found else sorted(path.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
         if not (found or files or (path / DECODING).exists()):
             raise InputError(f"{path} is no run, study or folder of evaluations")
@@ -77,11 +74,8 @@ def _read_run(folder: Path, name: str) -> Record:
     files = sorted(run.scores.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
     checkpoints = {each.record.step: each for each in whole_checkpoints(run)}
     # A step that was taken again, after a fallback, has other weights than were scored.
-    scores = [
-        each
-        for each in map(Score.read, files)
-        if each.step not in checkpoints or checkpoints[each.step].id == each.weights
-    ]
+    stored = map(Score.read, files)
+    scores = [each for each in stored if each.step not in checkpoints or checkpoints[each.step].id == each.weights]
     settings = flatten(recipe.model_dump(mode="json", exclude=FREE_KEYS | {"seed": True, "branch_from": True}))
     method = {key: settings.pop(key) for key in list(settings) if key.startswith(("objectives.", "teacher."))}
     last = checkpoints[max(checkpoints)] if checkpoints else None
@@ -96,8 +90,8 @@ def _read_run(folder: Path, name: str) -> Record:
         if teacher is not None or not last.record.run.teacher:
             token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
         if teacher is not None:
-            shape = teacher.record.run.model
-            method |= {"teacher.dim": shape.dim, "teacher.layers": shape.layers, "teacher.steps": teacher.record.step}
+            config = teacher.record.run.model
+            method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
     objectives = sorted(recipe.objectives)
     return Record(
         name, scores, folder, recipe.seed, objectives, method, conditions, metrics, token_flops, teacher_flops
@@ -124,18 +118,18 @@ def _teacher_of(recipe: Recipe, run: RunDirectory, student: Checkpoint) -> Check
 def _flops(
     recipe: Recipe, student: Checkpoint, teacher: Checkpoint | None, seq_len: int, metrics: dict[str, Series]
 ) -> tuple[float, float]:
-    """For a token, and before the first. A report runs no plug-in's code, so each counts as one layer."""
+    """Return the FLOPs per token and before the first step. No plug-in's code is run, so each counts as one layer."""
     kinds: dict[str, type[Objective]] = {kind.name: kind for kind in BUILT_IN}
     chosen = {
         name: (kinds[name], kinds[name].Config(**given)) if name in kinds else (BUILT_IN[0], Objective.Config())
         for name, given in recipe.objectives.items()
     }
-    shape = teacher.record.run.model if teacher else None
-    cost = count_flops(student.record.run.model, chosen, seq_len, shape, recipe.teacher.layer, recipe.model.frozen)
-    if teacher is None or shape is None:
+    config = teacher.record.run.model if teacher else None
+    cost = count_flops(student.record.run.model, chosen, seq_len, config, recipe.teacher.layer, recipe.model.frozen)
+    if teacher is None or config is None:
         return cost.total, 0
     tokens = teacher.record.step * teacher.record.run.experiment["train.global_batch"] * seq_len
-    before, forward = tokens * count_flops(shape, {}, seq_len).total, cost.teacher_layers * cost.teacher_layer
+    before, forward = tokens * count_flops(config, {}, seq_len).total, cost.teacher_layers * cost.teacher_layer
     if recipe.teacher.states == "online":
         return cost.total, before
     unique = sum(max(series.values()) for key, series in metrics.items() if key.endswith("/unique_tokens"))

@@ -1,4 +1,4 @@
-"""The report's tables."""
+"""Builds the report's tables."""
 
 import json
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Table:
 
 
 def column_of(score: Score) -> str:
-    """Scores can be compared if they have the same."""
+    """Return the key of the score's column. Two scores are comparable if their keys are equal."""
     return json.dumps([score.task, score.fingerprint, {k: v for k, v in score.settings.items() if k not in INCIDENTAL}])
 
 
@@ -53,20 +53,19 @@ def latest_scores(record: Record) -> dict[str, Score]:
 
 
 def column_titles(groups: list[Group]) -> dict[str, str]:
-    scores = {
-        column: score for group in groups for record in group.records for column, score in latest_scores(record).items()
-    }
+    records = [record for group in groups for record in group.records]
+    scores = {column: score for record in records for column, score in latest_scores(record).items()}
     titles = {}
     for column, score in sorted(scores.items()):
-        rivals = [each for each in scores.values() if (each.task, each.headline) == (score.task, score.headline)]
-        keys = {*differing([each.settings for each in rivals]), "temperature", "limit"} - set(INCIDENTAL)
+        variants = [each for each in scores.values() if (each.task, each.headline) == (score.task, score.headline)]
+        keys = {*differing([each.settings for each in variants]), "temperature", "limit"} - set(INCIDENTAL)
         details = [f"{key} {score.settings[key]}" for key in sorted(keys) if score.settings.get(key) is not None]
-        details += [f"version {score.fingerprint[:4]}"] * (len({each.fingerprint for each in rivals}) > 1)
+        details += [f"version {score.fingerprint[:4]}"] * (len({each.fingerprint for each in variants}) > 1)
         titles[column] = ", ".join([f"{score.task} {score.headline}", *details])
     return titles
 
 
-def spread(values: list[float], of: int) -> Cell:
+def _mean_cell(values: list[float], of: int) -> Cell:
     if not values:
         return ""
     mean, error = mean_and_error(values)
@@ -84,56 +83,41 @@ def results(groups: list[Group]) -> list[Table]:
     differences: list[list[Cell]] = []
     for group in groups:
         count = len(group.records)
-        cells = [spread(_finals(group, key), count) for key in finals]
-        cells += [spread(_values(_scores(group, column)), count) for column in titles]
+        cells = [_mean_cell(_finals(group, key), count) for key in finals]
+        cells += [_mean_cell(_values(_scores(group, column)), count) for column in titles]
         rows.append([group.label, Figure(count, str(count)), *cells])
         if baseline := baseline_of(group, groups):
             cells = [_final_gap(group, baseline, key) for key in finals]
-            differences.append(
-                [group.label, *cells, *(_difference(_scores(group, each), _scores(baseline, each)) for each in titles)]
-            )
+            cells += [_difference(_scores(group, column), _scores(baseline, column)) for column in titles]
+            differences.append([group.label, *cells])
     header = [*("validation loss" if key == LOSS else key for key in finals), *titles.values()]
     note = "Mean and standard error over seeds. Validation loss is that of the next token, in nats."
     method = (
         "For benchmarks, a 95% paired bootstrap interval over documents and seeds, marked as noise if it holds 0. "
         "With a single seed it leaves out how much runs vary. Elsewhere, the standard error over seeds, and a t-test."
     )
-    tables = [Table("Results", note, ["objective", "seeds", *header], rows)]
-    return tables * bool(rows) + [Table("Difference from NTP", method, ["objective", *header], differences)] * bool(
-        differences
-    )
+    absolute = Table("Results", note, ["objective", "seeds", *header], rows)
+    relative = Table("Difference from NTP", method, ["objective", *header], differences)
+    return [table for table in (absolute, relative) if table.rows]
 
 
 def speed(groups: list[Group]) -> list[Table]:
     rows: list[list[Cell]] = []
     for group in groups:
-        for record in group.records:
-            if record.step:
-                tokens = record.metrics["tokens"][record.step]
-                flops = [record.token_flops * tokens + record.teacher_flops] if record.token_flops else []
-                medians = {
-                    key: [median(record.metrics[key].values())] if key in record.metrics else []
-                    for key in ("tokens_per_second", "speed/mfu")
-                }
-                figures: list[tuple[list[float], str]] = [
-                    ([record.seed], "d"),
-                    ([tokens], ",.0f"),
-                    (flops, ".3g"),
-                    (medians["tokens_per_second"], ",.0f"),
-                    (medians["speed/mfu"], ".1%"),
-                ]
-                rows.append(
-                    [
-                        record.name,
-                        group.label,
-                        *(Figure(each[0], f"{each[0]:{form}}") if each else "" for each, form in figures),
-                    ]
-                )
-    header = ["run", "objective", "seed", "tokens", "FLOPs", "tokens a second", "utilisation"]
+        rows += [[record.name, group.label, *_speed_cells(record)] for record in group.records if record.step]
+    header = ["run", "objective", "seed", "tokens", "FLOPs", "tokens a second", "MFU"]
     note = (
         "FLOPs include training the teacher and running it. Speed is the median over steps, on each run's own hardware."
     )
     return [Table("Runs and speed", note, header, rows)] * bool(rows)
+
+
+def _speed_cells(record: Record) -> list[Cell]:
+    metrics, tokens = record.metrics, record.metrics["tokens"][record.step]
+    flops = record.token_flops * tokens + record.teacher_flops if record.token_flops else None
+    tps, mfu = (median(metrics[key].values()) if key in metrics else None for key in ("tokens_per_second", "speed/mfu"))
+    figures = [(record.seed, "d"), (tokens, ",.0f"), (flops, ".3g"), (tps, ",.0f"), (mfu, ".1%")]
+    return ["" if value is None else Figure(value, format(value, spec)) for value, spec in figures]
 
 
 def _finals(group: Group, key: str) -> list[float]:
@@ -159,15 +143,15 @@ def _gap(ours: list[float], theirs: list[float]) -> Cell:
 
 
 def _final_gap(group: Group, baseline: Group, key: str) -> Cell:
-    """None if a run lacks the figure, as one that never converged does: the others would flatter its group."""
+    """Leave the cell empty if a run lacks the metric (it never converged, say): the rest would flatter its group."""
     sides = [_finals(each, key) for each in (group, baseline)]
     if list(map(len, sides)) != [len(group.records), len(baseline.records)]:
         return ""
     if isinstance(gap := _gap(*sides), str) or gap.error is None:
         return gap
-    reach = float(stats.t.ppf(0.975, min(map(len, sides)) - 1)) * gap.error
-    noise = " noise" * (abs(gap.value) <= reach)
-    return replace(gap, text=gap.text + noise, interval=(gap.value - reach, gap.value + reach))
+    margin = float(stats.t.ppf(0.975, min(map(len, sides)) - 1)) * gap.error
+    noise = " noise" * (abs(gap.value) <= margin)
+    return replace(gap, text=gap.text + noise, interval=(gap.value - margin, gap.value + margin))
 
 
 def _difference(ours: list[Score], theirs: list[Score]) -> Cell:
@@ -175,19 +159,16 @@ def _difference(ours: list[Score], theirs: list[Score]) -> Cell:
     if isinstance(gap, str) or not all(score.items for score in (*ours, *theirs)):
         return gap
     low, high = paired_interval(*([score.items for score in side if score.items] for side in (ours, theirs)))
-    return Figure(
-        gap.value, f"{gap.value:+.3f} [{low:+.3f}, {high:+.3f}]{' noise' * (low <= 0 <= high)}", None, (low, high)
-    )
+    noise = " noise" if low <= 0 <= high else ""
+    return Figure(gap.value, f"{gap.value:+.3f} [{low:+.3f}, {high:+.3f}]{noise}", interval=(low, high))
 
 
 def diversity(groups: list[Group]) -> list[Table]:
     titles = {column: title for column, title in column_titles(groups).items() if "pass@" in title}
-    rows: list[list[Cell]] = [[group.label] for group in groups]
-    for group, row in zip(groups, rows, strict=True):
-        for column in titles:
-            row.append(
-                spread([score.metrics.get("diversity") or 0 for score in _scores(group, column)], len(group.records))
-            )
+    rows: list[list[Cell]] = []
+    for group in groups:
+        columns = [[score.metrics.get("diversity") or 0 for score in _scores(group, column)] for column in titles]
+        rows.append([group.label, *(_mean_cell(values, len(group.records)) for values in columns)])
     note = "The share of a problem's samples that are distinct: by final answer in maths, and by syntax tree in code."
     return [Table("Answer diversity", note, ["objective", *titles.values()], rows)] * bool(titles)
 
@@ -201,15 +182,9 @@ def decoding(results: list[Decoding]) -> list[Table]:
         rows: list[list[Cell]] = []
         for row in (row for row in result.rows if row.prompts == "all"):
             figures = [row.speed_up, row.accepted, *(speed_ups[row.decoder, row.temperature, kind] for kind in kinds)]
-            rate = Figure(row.tokens_per_second, f"{row.tokens_per_second:,.1f}")
-            rows.append([row.decoder, f"{row.temperature:g}", rate, *(Figure(each, f"{each:.2f}") for each in figures)])
+            tps = Figure(row.tokens_per_second, f"{row.tokens_per_second:,.1f}")
+            rows.append([row.decoder, f"{row.temperature:g}", tps, *(Figure(each, f"{each:.2f}") for each in figures)])
         note = f"One prompt at a time, on {result.hardware}. Speed-up is over our own cached decoder."
-        tables.append(
-            Table(
-                f"Decoding: {result.model}" + (f", at step {result.step:,}" if result.step else ""),
-                note,
-                [*header, *(f"speed-up, {kind}" for kind in kinds)],
-                rows,
-            )
-        )
+        title = f"Decoding: {result.model}" + (f", at step {result.step:,}" if result.step else "")
+        tables.append(Table(title, note, [*header, *(f"speed-up, {kind}" for kind in kinds)], rows))
     return tables

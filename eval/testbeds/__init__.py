@@ -1,1 +1,1 @@
-"""The testbeds' metrics. Their checkers work from the rules and the prompt, never from a generator's own answer."""
+"""Computes the testbeds' metrics. Checkers use the rules and the prompt, never a generator's own answer."""

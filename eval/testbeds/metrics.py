@@ -1,8 +1,7 @@
-"""Measures a model's `task/...` figures on a testbed's held-out problems."""
+"""Computes a model's `task/...` metrics on a testbed's held-out problems."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from data_pipeline.atomic import write_file
 from data_pipeline.testbeds import Manhattan, Testbed
+from data_pipeline.testbeds.base import Example
 from megatron_ext.model.llama import Llama
 from megatron_ext.objectives.base import Context, Drafter
 from megatron_ext.objectives.registry import chosen_objectives
@@ -23,8 +23,8 @@ from ..scores import STREET_MAP
 from . import puzzles, rides
 from .predictors import ModelPredictor, Predictor, RecurrentPredictor
 
-AT_A_TIME = 250  # problems
-CONVERGED = 0.9  # of samples coherent
+BATCH_SIZE = 250  # problems
+CONVERGED = 0.9  # the share of samples that must be coherent
 MEASURES: dict[str, Callable[..., puzzles.Figures]] = {
     "path_star": puzzles.path_star,
     "a5": puzzles.a5,
@@ -34,17 +34,21 @@ MEASURES: dict[str, Callable[..., puzzles.Figures]] = {
 }
 
 
+def _batches(testbed: Testbed) -> Iterator[tuple[list[Example], int]]:
+    examples = list(testbed.examples(held_out=True))
+    return ((examples[start : start + BATCH_SIZE], start) for start in range(0, len(examples), BATCH_SIZE))
+
+
 def measure(predictor: Predictor, testbed: Any, **options: Any) -> dict[str, float]:
-    examples, figures = list(testbed.examples(held_out=True)), defaultdict(list)
-    each_part = partial(MEASURES[testbed.name], predictor, testbed, **options)
-    parts = (each_part(examples[start : start + AT_A_TIME], start) for start in range(0, len(examples), AT_A_TIME))
-    for name, value in chain.from_iterable(parts):
-        figures[name].append(value)
+    figures = defaultdict(list)
+    for examples, seed in _batches(testbed):
+        for name, value in MEASURES[testbed.name](predictor, testbed, examples, seed, **options):
+            figures[name].append(value)
     return {f"task/{name}": fmean(values) for name, values in figures.items()}
 
 
 def convergence(metrics: Mapping[str, float], earlier: Mapping[str, float], step: int) -> dict[str, float]:
-    """The step of the first validation with enough coherent samples, from then on."""
+    """Return the step of the first validation with enough coherent samples, once there has been one."""
     first = earlier.get("task/steps_to_converge") or step * (metrics.get("task/coherent", 0) >= CONVERGED)
     return {"task/steps_to_converge": first} if first else {}
 
@@ -58,7 +62,7 @@ def task_metrics(
     earlier: Mapping[str, float],
     device: torch.device,
 ) -> dict[str, float]:
-    """`earlier` are the figures of the validation before."""
+    """Evaluate the weights on the testbed. `earlier` holds the metrics of the previous validation."""
     network = _network(run, weights, device)
     capacity = max(2 * testbed.seq_len, getattr(testbed, "test_length", 0))
     metrics = measure(predictor := ModelPredictor(network, testbed, capacity), testbed)
@@ -68,32 +72,23 @@ def task_metrics(
     if isinstance(testbed, Manhattan) and step == run.last_step:
         from .street_map import implied_map
 
-        examples = list(testbed.examples(held_out=True))
-        parts = (
-            rides.sampled_rides(predictor, testbed, examples[at : at + AT_A_TIME], at)
-            for at in range(0, len(examples), AT_A_TIME)
-        )
+        batches = (rides.sampled_rides(predictor, testbed, examples, seed) for examples, seed in _batches(testbed))
         run.directory.scores.mkdir(exist_ok=True)
-        write_file(
-            run.directory.scores / STREET_MAP,
-            implied_map(testbed.graph, list(chain(*parts))).model_dump_json().encode(),
-        )
+        street_map = implied_map(testbed.graph, list(chain(*batches)))
+        write_file(run.directory.scores / STREET_MAP, street_map.model_dump_json().encode())
     return metrics
 
 
 def _network(run: Run, weights: Mapping[str, Tensor], device: torch.device) -> Network:
-    def filled(module: Any, prefix: str) -> Any:
-        module.load_state_dict(
-            {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
-        )
+    def load(module: Any, prefix: str) -> Any:
+        state = {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
+        module.load_state_dict(state)
         return module.to(device).eval()
 
-    llama, recurrent = filled(Llama(run.model, TensorGroup()), "model."), None
+    llama, recurrent = load(Llama(run.model, TensorGroup()), "model."), None
     for name, (kind, config) in chosen_objectives(run.recipe.objectives, run.recipe.plugins).items():
-        if (
-            issubclass(kind, Drafter)
-            and not kind.attends
-            and (made := kind(config, Context(run.model))).longest_draft is None
-        ):
-            recurrent = filled(made, f"objectives.{name}.")
+        if issubclass(kind, Drafter) and not kind.attends:
+            drafter = kind(config, Context(run.model))
+            if drafter.longest_draft is None:
+                recurrent = load(drafter, f"objectives.{name}.")
     return Network(llama, weights.get("lm_head.weight", llama.embed_tokens.weight).to(device), recurrent)

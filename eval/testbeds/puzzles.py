@@ -1,4 +1,4 @@
-"""Path-star, A5, Countdown and sibling discovery: each problem's figures."""
+"""Scores each problem of the path-star, A5, Countdown and sibling discovery testbeds."""
 
 import operator
 from collections import Counter
@@ -12,14 +12,14 @@ from data_pipeline.testbeds.countdown import Countdown
 from data_pipeline.testbeds.path_star import PathStar
 from data_pipeline.testbeds.siblings import Siblings
 
-from .predictors import Predictor, play, sampler
+from .predictors import Predictor, complete, sampler
 
 Figures = Iterator[tuple[str, float]]  # a metric is the mean of the figures under its name
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
 
 
 def path_in(prompt: list[str]) -> list[str]:
-    """Found by walking back from the goal."""
+    """Return the path that the prompt asks for, found by walking back from the goal."""
     *edges, _, start, goal, _ = (word for word in prompt[1:] if word != "|")
     before, path = dict(zip(edges[1::2], edges[::2], strict=True)), [goal]
     while path[0] != start:
@@ -29,15 +29,15 @@ def path_in(prompt: list[str]) -> list[str]:
 
 def path_star(predictor: Predictor, testbed: PathStar, examples: list[Example], seed: int) -> Figures:
     prompts = [each.words[: each.prompt] for each in examples]
-    for prompt, made in zip(prompts, play(predictor, testbed, prompts), strict=True):
+    for prompt, output in zip(prompts, complete(predictor, testbed, prompts), strict=True):
         path = path_in(prompt)
-        yield "exact", made[: len(path)] == path
+        yield "exact", output[: len(path)] == path
         for place, node in enumerate(path):
-            yield f"position/{place + 1}", made[place : place + 1] == [node]
+            yield f"position/{place + 1}", output[place : place + 1] == [node]
 
 
 def a5(predictor: Predictor, testbed: A5, examples: list[Example], seed: int, name: str = "transformer") -> Figures:
-    """The held-out sequences go on at random. One counts at a length if it is right at every position up to there."""
+    """Extend the held-out sequences at random. One counts at a length if it is right at every position up to there."""
     random, length = Random(seed), max(testbed.length, testbed.test_length)
     texts = [each.words + random.choices(testbed.words(), k=length - len(each.words)) for each in examples]
     places, right = [list(range(5)) for _ in texts], [True] * len(texts)
@@ -50,11 +50,11 @@ def a5(predictor: Predictor, testbed: A5, examples: list[Example], seed: int, na
                 yield name, right[row]
 
 
-def first_fault(prompt: list[str], made: list[str]) -> int | None:
-    """The first equation that is wrong, or uses a number that is not there. The third must give the target."""
+def first_fault(prompt: list[str], output: list[str]) -> int | None:
+    """Return the first equation that is wrong or uses an unavailable number. The third must give the target."""
     left = Counter(prompt[1:5])
     for number in (1, 2, 3):
-        a, sign, b, equals, result, end = [*made[6 * number - 6 : 6 * number], *[""] * 6][:6]
+        a, sign, b, equals, result, end = [*output[6 * number - 6 : 6 * number], *[""] * 6][:6]
         formed = sign in OPERATIONS and result.isdecimal() and (equals, end) == ("=", EOS if number == 3 else "|")
         if not (formed and Counter([a, b]) <= left and OPERATIONS[sign](int(a), int(b)) == int(result)):
             return number
@@ -64,18 +64,18 @@ def first_fault(prompt: list[str], made: list[str]) -> int | None:
 
 def countdown(predictor: Predictor, testbed: Countdown, examples: list[Example], seed: int) -> Figures:
     prompts = [each.words[: each.prompt] for each in examples]
-    for fault in map(first_fault, prompts, play(predictor, testbed, prompts)):
+    for fault in map(first_fault, prompts, complete(predictor, testbed, prompts)):
         yield "solved", fault is None
         yield from ((f"first_fault/{number}", fault == number) for number in (1, 2, 3))
 
 
 def siblings(predictor: Predictor, testbed: Siblings, examples: list[Example], seed: int) -> Figures:
-    for made in play(predictor, testbed, [[BOS]] * len(examples), sampler(seed)):
-        families = [[*made[4 * part : 4 * part + 4], *[""] * 4][:4] for part in range(testbed.components)]
-        sound = [
+    for output in complete(predictor, testbed, [[BOS]] * len(examples), sampler(seed)):
+        families = [[*output[4 * part : 4 * part + 4], *[""] * 4][:4] for part in range(testbed.components)]
+        coherent = [
             len(set(children) & set(graph.get(parent, ()))) == 3
             for (*children, parent), graph in zip(families, testbed.graphs, strict=True)
         ]
-        yield "coherent", all(sound)
-        yield "coherent_families", sum(sound) / len(sound)
-        yield "unseen", all(sound) and testbed.holds_out(sorted(word for family in families for word in family))
+        yield "coherent", all(coherent)
+        yield "coherent_families", sum(coherent) / len(coherent)
+        yield "unseen", all(coherent) and testbed.holds_out(sorted(word for family in families for word in family))

@@ -1,4 +1,4 @@
-"""Manhattan's metrics, after Vafa et al. 2024."""
+"""Computes the Manhattan testbed's metrics, following Vafa et al. 2024."""
 
 from collections import defaultdict
 from random import Random
@@ -7,16 +7,16 @@ from data_pipeline.testbeds.base import BOS, EOS, Example
 from data_pipeline.testbeds.manhattan import Manhattan
 from data_pipeline.testbeds.streets import Streets
 
-from .predictors import Predictor, play, sampler
+from .predictors import Predictor, complete, sampler
 from .puzzles import Figures
 
 DETOUR = 0.75
-LEAST = 0.01  # the probability above which a model counts as allowing a turn
+MIN_PROB = 0.01  # the probability above which a model counts as allowing a turn
 CONTINUATIONS = 4  # for each pair of routes
 
 
 def follow(graph: Streets, origin: str, turns: list[str]) -> list[str]:
-    """The corners passed, as far as the turns are streets."""
+    """Return the corners that a ride passes, up to its first turn that is not a street."""
     corners = [origin]
     for turn in turns:
         if turn not in graph[corners[-1]]:
@@ -32,7 +32,7 @@ def is_valid(graph: Streets, ride: list[str]) -> bool:
 
 
 def leading_to(graph: Streets) -> dict[str, list[tuple[str, str]]]:
-    """By corner, the corners and turns that lead there."""
+    """Map each corner to the (corner, turn) pairs that lead to it."""
     before = defaultdict(list)
     for source, turns in graph.items():
         for turn, target in turns.items():
@@ -52,9 +52,8 @@ def distances_to(destination: str, before: dict[str, list[tuple[str, str]]]) -> 
 
 def sampled_rides(predictor: Predictor, testbed: Manhattan, examples: list[Example], seed: int) -> list[list[str]]:
     prompts = [each.words[:3] for each in examples]
-    return [
-        prompt + made for prompt, made in zip(prompts, play(predictor, testbed, prompts, sampler(seed)), strict=True)
-    ]
+    outputs = complete(predictor, testbed, prompts, sampler(seed))
+    return [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
 
 
 def manhattan(predictor: Predictor, testbed: Manhattan, examples: list[Example], seed: int) -> Figures:
@@ -69,7 +68,7 @@ def _padded(words: list[str], length: int) -> list[str]:
 
 
 def _legal_turns(predictor: Predictor, testbed: Manhattan, examples: list[Example]) -> Figures:
-    """Along held-out rides, whether the likeliest next word is a street, or the end at the destination."""
+    """Check along held-out rides that the likeliest next word is a street, or the end at the destination."""
     rides = [each.words for each in examples]
     routes = [follow(testbed.graph, ride[1], ride[3:]) for ride in rides]
     for taken in range(max(map(len, routes))):
@@ -95,7 +94,7 @@ def _detours(predictor: Predictor, testbed: Manhattan, examples: list[Example], 
 
 
 def _compression(predictor: Predictor, testbed: Manhattan, examples: list[Example], seed: int) -> Figures:
-    """Two routes to one corner, with one destination: is all that may follow the first allowed after the second?"""
+    """Check that what may follow one route may also follow another with the same last corner and destination."""
     random, before, firsts, seconds = Random(seed), leading_to(testbed.graph), [], []
     for ride in (each.words for each in examples):
         first = ride[: 3 + random.randint(1, max(1, (len(ride) - 4) // 2))]
@@ -106,11 +105,11 @@ def _compression(predictor: Predictor, testbed: Manhattan, examples: list[Exampl
         if len(second := [BOS, corner, first[2], *turns]) == len(first) and second != first and corner != first[2]:
             firsts += [first] * CONTINUATIONS
             seconds += [second] * CONTINUATIONS
-    made = play(predictor, testbed, firsts, sampler(seed, LEAST))
-    allowed = [True] * len(made)
-    for taken in range(max(map(len, made), default=0)):
-        probs = predictor([second + _padded(words, taken) for second, words in zip(seconds, made, strict=True)])
-        for row, words in enumerate(made):
-            allowed[row] &= taken >= len(words) or float(probs[row, testbed.ids[words[taken]]]) > LEAST
+    outputs = complete(predictor, testbed, firsts, sampler(seed, MIN_PROB))
+    allowed = [True] * len(outputs)
+    for taken in range(max(map(len, outputs), default=0)):
+        probs = predictor([second + _padded(words, taken) for second, words in zip(seconds, outputs, strict=True)])
+        for row, words in enumerate(outputs):
+            allowed[row] &= taken >= len(words) or float(probs[row, testbed.ids[words[taken]]]) > MIN_PROB
     for start in range(0, len(allowed), CONTINUATIONS):
         yield "compression", all(allowed[start : start + CONTINUATIONS])

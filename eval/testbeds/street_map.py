@@ -1,4 +1,4 @@
-"""The map that a model's rides imply."""
+"""Reconstructs the street map that a model's rides imply."""
 
 import numpy as np
 from scipy import sparse
@@ -10,8 +10,8 @@ from .rides import follow
 
 
 def implied_map(graph: Streets, rides: list[list[str]]) -> StreetMap:
-    """Each ride is followed along the true streets, up to its first turn into one that does not exist."""
-    places, used, impossible = _places(graph), set[tuple[str, str]](), set[tuple[str, str]]()
+    """Follow each ride along the true streets, up to its first turn into one that does not exist."""
+    places, used, impossible = _coordinates(graph), set[tuple[str, str]](), set[tuple[str, str]]()
     for _, origin, _, *turns in rides:
         corners = follow(graph, origin, turns)
         used |= set(zip(corners[:-1], turns, strict=False))
@@ -26,15 +26,12 @@ def implied_map(graph: Streets, rides: list[list[str]]) -> StreetMap:
     return StreetMap(used=drawn[0], unused=drawn[1], impossible=drawn[2])
 
 
-def _places(graph: Streets) -> dict[str, np.typing.NDArray[np.float64]]:
-    """A street graph has no coordinates. These make each street one step in its direction, as nearly as can be."""
+def _coordinates(graph: Streets) -> dict[str, np.typing.NDArray[np.float64]]:
+    """Fit coordinates, which the graph lacks, so that each street is close to one step in its direction."""
     numbers = {corner: number for number, corner in enumerate(graph)}
-    streets = [
-        (numbers[source], numbers[target], COMPASS[turn])
-        for source, turns in graph.items()
-        for turn, target in turns.items()
-    ]
-    sources, targets, steps = map(np.array, zip(*streets, strict=True))
+    streets = [(source, turn, target) for source, turns in graph.items() for turn, target in turns.items()]
+    edges = [(numbers[source], numbers[target], COMPASS[turn]) for source, turn, target in streets]
+    sources, targets, steps = map(np.array, zip(*edges, strict=True))
     corners = sparse.identity(len(graph), format="csr")
     axes = [sparse.linalg.lsqr(corners[targets] - corners[sources], steps[:, axis].astype(float))[0] for axis in (0, 1)]
     return dict(zip(graph, np.stack(axes, axis=1), strict=True))
