@@ -21,6 +21,8 @@ def run(words: list[str]) -> None:
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    if getattr(arguments, "nodes", None) or getattr(arguments, "gpus", None):
+        arguments.overrides.append("parallel.dp=null")  # they replace it, so the batch need not divide by it
     from .checks import check_arguments  # after `--help`, which needs nothing
 
     check_arguments(arguments)

@@ -19,6 +19,7 @@ from .estimating import describe_basis, describe_layout, job_for, layout_of, sec
 def rehearse(arguments: Namespace) -> None:
     estimator = Estimator(load_hardware(arguments.gpu).with_memory(arguments.gpu_gb))
     job = job_for(load_recipe(arguments.recipe, arguments.overrides), arguments, estimator)
+    estimator(job)  # refuses an objective that cannot be traced
     if arguments.json:
         print(json.dumps(_figures(Rehearsal.of(job, estimator.hardware), estimator), indent=2))
         return

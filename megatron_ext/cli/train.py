@@ -31,7 +31,7 @@ def train(arguments: Namespace) -> None:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if any(override.startswith("teacher.") for override in arguments.overrides) and not needs_teacher(recipe):
         warn("no objective reads a teacher, so the teacher's keys have no effect")
-    recipe = fit_to_this_machine(recipe, place.size if place else None)
+    recipe = fit_to_this_machine(recipe, place)
     with closing(LocalRanks()) as ranks:
         job = train_job(recipe, callbacks(arguments.evaluate_with), place or ranks, began, arguments.only)
     if not arguments.only and (place is None or place.rank == 0):

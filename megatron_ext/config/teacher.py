@@ -17,16 +17,15 @@ from .section import parse_section
 def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
     """Return the student's recipe with NTP alone, from scratch, right to left, on the same ranks."""
     tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from", "evaluation"})
-    tree["model"] |= {"init_from": None, "frozen": False}
     tree["train"]["skip_batches"] = []
     tree["parallel"]["split"] = None  # the student's allows for its objectives
     tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
     tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})
+    tree["model"] = teacher_shape(student).model_dump(mode="json")
     tree["run_dir"] = str(run_dir)
     tree["seed"] = student.seed if student.teacher.seed is None else student.teacher.seed
     tree["data"]["reverse"] = True
     with about_teacher():
-        _fit_shape(tree, student)
         _fit_layout(tree, student)
         recipe = parse_recipe(tree)
         if recipe.parallel.ranks != student.parallel.ranks:
@@ -44,13 +43,14 @@ def about_teacher() -> Iterator[None]:
         raise InputError(f"teacher.{error}" if keyed else f"teacher: {error}") from None
 
 
-def _fit_shape(tree: Tree, student: Recipe) -> None:
-    """The sizes that were not given follow those that were."""
-    given, theirs, ours = student.teacher.model, student.model, parse_section(Model, tree["model"], "model")
-    if "kv_heads" not in given:
-        tree["model"]["kv_heads"] = math.gcd(ours.heads, theirs.kv_heads)
-    if "ffn_dim" not in given:
-        tree["model"]["ffn_dim"] = -(-theirs.ffn_dim * ours.dim // theirs.dim)
+def teacher_shape(student: Recipe) -> Model:
+    """Return the teacher's model. The sizes that were not given follow those that were."""
+    given, theirs = student.teacher.model, student.model
+    with about_teacher():
+        ours = parse_section(Model, merge(theirs.model_dump(mode="json"), given), "model")
+    follow = {"kv_heads": math.gcd(ours.heads, theirs.kv_heads), "ffn_dim": -(-theirs.ffn_dim * ours.dim // theirs.dim)}
+    follow = {key: value for key, value in follow.items() if key not in given}
+    return ours.model_copy(update=follow | {"init_from": None, "frozen": False})
 
 
 def _fit_layout(tree: Tree, student: Recipe) -> None:

@@ -36,6 +36,11 @@ def check_backends(speed: PerformanceConfig, device_type: str, dtype: torch.dtyp
         raise InputError(f"speed.attention: {speed.attention} needs train.precision=bf16; use auto")
 
 
+def check_fp8(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise InputError(f"train.precision: the {torch.cuda.get_device_name(device)} has no fp8 matmuls; use bf16")
+
+
 def resolve_backends(
     speed: PerformanceConfig, device: torch.device, dtype: torch.dtype, models: Sequence[TransformerConfig]
 ) -> PerformanceConfig:

@@ -112,7 +112,7 @@ def _stores(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
                 "format": FORMAT,
                 "teacher": teacher.id if teacher else None,
                 "layer": settings.layer,
-                "precision": run.recipe.train.precision,
+                "precision": run.recipe.train.precision.replace("fp8", "bf16"),  # a teacher stays in bf16
                 "dataset": source.dataset.manifest.id,
                 "rows": [split, rows, run.recipe.data.subset_seed if split == "train" else 0],
             }

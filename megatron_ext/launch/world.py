@@ -26,12 +26,15 @@ class RankInfo:
     local_rank: int
     size: int
     rendezvous: str = "env://"
+    per_node: int | None = None  # ranks, if the launcher says
 
 
 def given_rank(environment: Mapping[str, str]) -> RankInfo | None:
     """This process's place, if torchrun or srun started it as one rank of a job."""
     if "RANK" in environment and "WORLD_SIZE" in environment:
-        return RankInfo(int(environment["RANK"]), int(environment.get("LOCAL_RANK", 0)), int(environment["WORLD_SIZE"]))
+        keys = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        rank, local_rank, size, per_node = (int(environment.get(key, 0)) for key in keys)
+        return RankInfo(rank, local_rank, size, per_node=per_node or None)
     # One task, or a batch script without srun, is no group of ranks: we then start our own.
     if (size := int(environment.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
         return None
@@ -41,7 +44,9 @@ def given_rank(environment: Mapping[str, str]) -> RankInfo | None:
         environment.get("MASTER_PORT")
         or 20_000 + (16 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])) % 10_000
     )
-    return RankInfo(int(environment["SLURM_PROCID"]), int(environment["SLURM_LOCALID"]), size, f"tcp://{host}:{port}")
+    rank, local_rank = int(environment["SLURM_PROCID"]), int(environment["SLURM_LOCALID"])
+    per_node = size // int(environment.get("SLURM_STEP_NUM_NODES", 1))
+    return RankInfo(rank, local_rank, size, f"tcp://{host}:{port}", per_node)
 
 
 def fit_to_world(recipe: Recipe, given_ranks: int | None, gpus: int) -> Recipe:

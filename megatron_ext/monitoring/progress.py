@@ -38,7 +38,7 @@ class Progress:
                 bar_format=layout,
                 dynamic_ncols=True,
             )
-            self.losses = tqdm(file=sys.stdout, bar_format="  {desc}", dynamic_ncols=True, reduce_from_tp_region=False)
+            self.losses = tqdm(file=sys.stdout, bar_format="  {desc}", dynamic_ncols=True, leave=False)
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
         speed, losses = f"{metrics['tokens_per_second']:,.0f} tok/s", _losses(metrics, "")

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from data_pipeline.errors import InputError
+
 from ..config.layout import PipelineLayout
 from ..engine.stage import Stage
 from ..engine.zero import IN_FLIGHT, ShardedModel
@@ -25,6 +27,10 @@ from .tracing import Recorder
 SAMPLE = LayerSplit([range(1), range(1), range(0), range(1)], [range(0), range(0), range(1), range(0)])
 Seconds = Any  # a Counter of floats, by part
 OPTIMIZER_BYTES = 38  # moved for each parameter: the norm, AdamW, and the rounded copy
+
+
+class Untraceable(InputError):
+    """An objective needs its tensors' values, which meta tensors do not have."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,15 @@ class Estimator:
         model = repr(replace(job.spec, seed=0)), recipe.speed.model_dump_json()
         key = *model, layout.tp, layout.sequence and layout.tp > 1, layout.device, recipe.train.micro_batch
         if key not in self._samples:
-            self._samples[key] = [_sample(job, self.hardware, stage) for stage in range(len(SAMPLE.student))]
+            try:
+                self._samples[key] = [_sample(job, self.hardware, stage) for stage in range(len(SAMPLE.student))]
+            except RuntimeError as error:
+                if "meta" not in str(error).lower() and "data-independent" not in str(error):
+                    raise
+                raise Untraceable(
+                    f"objectives: {' or '.join(recipe.objectives)} cannot be traced without data, as when it indexes "
+                    "by a mask or calls item(), so its time and memory cannot be estimated"
+                ) from None
         split = job.cost.split(layout.pipeline, layout.split)
         ranks = [
             _Rank(job, self._samples[key], PipelineLayout(rank, layout.pp, layout.pipeline.v_shaped), split)

@@ -22,7 +22,7 @@ LLAMA_8B = TransformerConfig(dim=4096, layers=32, heads=32, kv_heads=8, ffn_dim=
 
 
 class Hardware(Section):
-    """docs/performance.md describes each constant."""
+    """A GPU's constants. docs/planning.md describes each."""
 
     name: str
     memory_gb: Positive
@@ -114,14 +114,15 @@ def load_hardware(name: str) -> Hardware:
     return hardware
 
 
-def local_hardware() -> Hardware:
+def local_hardware(gpus_per_node: int | None = None) -> Hardware:
     """Return the shipped table for this machine's GPU, or else the default one, with that GPU's own memory."""
     if not torch.cuda.device_count():
         return load_hardware(DEFAULT_GPU)
     gpu = torch.cuda.get_device_properties(0)
     known = [file.stem for file in TABLES.glob("*.yaml") if file.stem in gpu.name.lower()]
     # An "80 GB" card has 80 GiB, and the tables go by that name.
-    return load_hardware(known[0] if known else DEFAULT_GPU).with_memory(round(gpu.total_memory / 2**30 + 0.5))
+    hardware = load_hardware(known[0] if known else DEFAULT_GPU).with_memory(round(gpu.total_memory / 2**30 + 0.5))
+    return hardware.model_copy(update={"gpus_per_node": gpus_per_node or torch.cuda.device_count()})
 
 
 def _activations(shape: TransformerConfig, tokens: int, between: int, tp: int) -> float:

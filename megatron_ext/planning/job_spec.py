@@ -20,6 +20,7 @@ from ..config.checks import check_row_length
 from ..config.layout import PipelineLayout
 from ..config.model import LlamaConfig, TransformerConfig
 from ..config.recipe import DEFAULT_VOCABULARY, Recipe
+from ..config.teacher import teacher_shape
 from ..engine.spec import ModelSpec
 from ..engine.stage import Stage
 from ..jobs.datasets import with_data_path
@@ -175,4 +176,4 @@ def _teacher_shape(recipe: Recipe) -> TransformerConfig:
     path = teacher_path(recipe)
     if path and ((path / RECORD).exists() or RunDirectory(path).checkpoint_folders()):
         return Checkpoint.latest(path).record.run.model
-    return teacher_recipe(recipe).model
+    return teacher_shape(recipe)

@@ -1,6 +1,6 @@
 """The layouts in which a job can use a number of GPUs, and the choice among them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import product
 from operator import attrgetter
@@ -12,8 +12,9 @@ from data_pipeline.errors import InputError
 
 from ..config.checks import check_recipe, check_row_length, check_tensor_split
 from ..config.recipe import Recipe
-from ..launch.world import fit_to_world
-from .estimate import Estimate, Estimator
+from ..launch.world import RankInfo, fit_to_world
+from ..monitoring.progress import warn
+from .estimate import Estimate, Estimator, Untraceable
 from .hardware import local_hardware
 from .job_spec import JobSpec
 
@@ -34,9 +35,9 @@ def ranked_layouts(job: JobSpec, gpus: int, estimator: Estimator, vary: Collecti
     fits = []
     for candidate in _possible(job, gpus, estimator.hardware.gpus_per_node, vary):
         for recompute in RECOMPUTE if "recompute" in vary else [job.recipe.speed.recompute]:
-            estimate = estimator(candidate.changed(speed={"recompute": recompute}))
-            if estimate.peak_bytes <= estimator.hardware.usable_bytes:
-                fits.append(estimate)
+            each = candidate.changed(speed={"recompute": recompute})
+            if _peak_bytes(each, estimator) <= estimator.hardware.usable_bytes:
+                fits.append(estimator(each))
                 break
     return sorted(fits, key=lambda fit: fit.step_seconds)
 
@@ -44,7 +45,7 @@ def ranked_layouts(job: JobSpec, gpus: int, estimator: Estimator, vary: Collecti
 def best_layout(job: JobSpec, gpus: int, estimator: Estimator) -> JobSpec:
     """Keep what the recipe sets, and choose the rest. If nothing fits the memory, take what needs the least."""
     vary = open_keys(job)
-    candidates = list(_possible(job, gpus, estimator.hardware.gpus_per_node, vary))
+    candidates = _possible(job, gpus, estimator.hardware.gpus_per_node, vary)
     if not candidates:
         layout, rows = job.recipe.parallel, job.recipe.train.global_batch
         given = [f"parallel.{key}={getattr(layout, key)}" for key in ("tp", "pp", "zero") if key not in vary]
@@ -52,11 +53,25 @@ def best_layout(job: JobSpec, gpus: int, estimator: Estimator) -> JobSpec:
             f"parallel: no layout{' with ' * bool(given)}{', '.join(given)} divides {gpus} GPUs, the model and "
             f"train.global_batch ({rows}); change one of those"
         )
-    if fits := ranked_layouts(job, gpus, estimator, vary):
-        close = [fit.job for fit in fits if fit.step_seconds <= (1 + CLOSE) * fits[0].step_seconds]
-        return min(close, key=lambda each: attrgetter("pp", "tp", "zero")(each.recipe.parallel))
-    least = {"recompute": "layer"} if "recompute" in vary else {}
-    return min((each.changed(speed=least) for each in candidates), key=lambda each: estimator(each).peak_bytes)
+    try:
+        fits = [fit.job for fit in ranked_layouts(job, gpus, estimator, vary)]
+    except Untraceable as error:
+        warn(f"{error}. The simplest layout is taken; set parallel.dp to choose your own")
+        return _simplest(candidates)
+    if not fits:
+        least = {"recompute": "layer"} if "recompute" in vary else {}
+        return min((each.changed(speed=least) for each in candidates), key=lambda each: _peak_bytes(each, estimator))
+    times = [sum(estimator(phase).step_seconds * (phase.steps or 1) for phase in fit.phases().values()) for fit in fits]
+    return _simplest([fit for fit, time in zip(fits, times, strict=True) if time <= (1 + CLOSE) * min(times)])
+
+
+def _simplest(jobs: list[JobSpec]) -> JobSpec:
+    return min(jobs, key=attrgetter("recipe.parallel.pp", "recipe.parallel.tp", "recipe.parallel.zero"))
+
+
+def _peak_bytes(job: JobSpec, estimator: Estimator) -> int:
+    """Return the most that a rank holds in any phase, since a teacher inherits its student's layout."""
+    return max(estimator(phase).peak_bytes for phase in job.phases().values())
 
 
 def on_gpus(recipe: Recipe, gpus: int, estimator: Estimator, may_leave_some: bool = False) -> Recipe:
@@ -68,8 +83,9 @@ def on_gpus(recipe: Recipe, gpus: int, estimator: Estimator, may_leave_some: boo
     return best_layout(job, 1 if may_leave_some else gpus, estimator).recipe
 
 
-def _possible(job: JobSpec, gpus: int, node: int, vary: Collection[str]) -> Iterator[JobSpec]:
+def _possible(job: JobSpec, gpus: int, node: int, vary: Collection[str]) -> list[JobSpec]:
     layout, train = job.recipe.parallel, job.recipe.train
+    found, refusals = [], []
     options: dict[str, Any] = {
         "pp": range(1, MAX_PP + 1),
         "tp": [tp for tp in range(1, node + 1) if node % tp == 0 or gpus <= node],
@@ -95,12 +111,22 @@ def _possible(job: JobSpec, gpus: int, node: int, vary: Collection[str]) -> Iter
             check_tensor_split(job.teacher or job.model, keys["tp"])
         except InputError:
             continue
-        yield candidate
+        try:
+            candidate.phases()
+        except InputError as error:
+            refusals.append(error)
+        else:
+            found.append(candidate)
+    if refusals and not found:  # the teacher's keys are at fault
+        raise refusals[0]
+    return found
 
 
-def fit_to_this_machine(recipe: Recipe, given_ranks: int | None, estimator: Estimator | None = None) -> Recipe:
+def fit_to_this_machine(recipe: Recipe, place: RankInfo | None, estimator: Estimator | None = None) -> Recipe:
     """Settle the layout. On GPUs, a recipe that does not set `parallel.dp` gets the best one that its keys allow."""
-    gpus = torch.cuda.device_count()
-    if gpus and recipe.parallel.device != "cpu" and recipe.parallel.dp is None:
-        recipe = on_gpus(recipe, given_ranks or gpus, estimator or Estimator(local_hardware()), not given_ranks)
+    gpus, layout, given_ranks = torch.cuda.device_count(), recipe.parallel, place.size if place else None
+    # With too few GPUs for the recipe's own keys, `fit_to_world` has the better advice.
+    if gpus and layout.device != "cpu" and layout.dp is None and layout.ranks <= (given_ranks or gpus):
+        estimator = estimator or Estimator(local_hardware(place.per_node if place else None))
+        recipe = on_gpus(recipe, given_ranks or gpus, estimator, may_leave_some=place is None)
     return fit_to_world(recipe, given_ranks, gpus)

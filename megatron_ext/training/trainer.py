@@ -13,7 +13,7 @@ from data_pipeline.rows import Ints
 from ..checkpoint.pretrained import open_weights
 from ..checkpoint.saving import TensorShard
 from ..checkpoint.store import WEIGHT, Checkpoint, CheckpointMetadata, load_weights
-from ..engine.backends import resolve_backends
+from ..engine.backends import check_fp8, resolve_backends
 from ..engine.pipeline import Engine
 from ..engine.stage import Stage, Unit
 from ..model.initialize import initialize
@@ -39,6 +39,8 @@ class Trainer:
         self.description = run.description(teacher)
         shape, layout = teacher.record.run.model if teacher else None, recipe.parallel
         self.spec = spec = model_spec(recipe, run.model, run.mixture.seq_len, shape)
+        if recipe.train.precision == "fp8":
+            check_fp8(mesh.device)
         self.speed = resolve_backends(recipe.speed, mesh.device, run.dtype, [run.model, shape or run.model])
         corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
         split = spec.cost.split(mesh.pipeline, layout.split)

@@ -94,8 +94,29 @@ def test_a_recipe_gets_the_best_layout_that_its_keys_allow(estimator, smollm):
     assert layout("8b-ntp", 8, "parallel.zero=3")[3] == 3
     with pytest.raises(InputError, match=r"no layout with parallel\.zero=2 divides 7 GPUs"):
         layout("8b-ntp", 7)
+    assert layout("tiny", 4, "objectives.fsp_revlm=on", "teacher.parallel.pp=2")[:3] == (4, 1, 1)
+    assert layout("tiny", 8, "objectives.fsp_revlm=on", "teacher.train.global_batch=4")[0] <= 4
+    with pytest.raises(InputError, match=r"teacher\.model\.dim"):
+        layout("tiny", 2, "objectives.fsp_revlm=on", "teacher.model.dim=33")
+    assert "dp 16 x" in command("plan", "3b-ntp", "--gpus", 16, "train.global_batch=32", "--layouts", 0)
     hours = [estimator(JobSpec.of(on_gpus(load_recipe("8b-ntp"), n, estimator))).gpu_hours for n in (256, 1024)]
     assert 1.05 * hours[0] < hours[1] < hours[0] / 0.75
+
+
+def test_an_objective_that_needs_its_data_gets_the_simplest_layout(estimator, tmp_path, capsys):
+    (tmp_path / "masked.py").write_text(
+        "from megatron_ext.objectives import Objective, Term\n"
+        "class Masked(Objective):\n"
+        "    name = 'masked'\n"
+        "    def counts(self, batch): return {Term(): batch.reaches(1)}\n"
+        "    def forward(self, states, batch):\n"
+        "        return {Term(): states.final.sum(-1) * len(states.final[batch.reaches(1)])}\n"
+    )
+    keys = ["plugins=masked.py", "objectives.masked=on"]
+    assert on_gpus(load_recipe("tiny", keys), 4, estimator).parallel.dp == 4
+    assert "simplest layout" in capsys.readouterr().err
+    with pytest.raises(InputError, match="masked cannot be traced"):
+        command("rehearse", "tiny", *keys)
 
 
 @pytest.mark.parametrize(("name", "least"), [("8b-ntp", 10_500), (STUDENT, 7_300)])
