@@ -189,3 +189,21 @@ def gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def wandb_history(folder, key="step"):
+    """By run id, the steps in the offline files, in order."""
+    from wandb.proto import wandb_internal_pb2
+
+    found = {}
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime):
+        content, at, pending = file.read_bytes(), 7, b""
+        while at + 7 <= len(content):  # LevelDB's log: blocks of 32 KiB, in which each piece has a header of 7 bytes
+            at += left if (left := -at % 32768) < 7 else 0
+            size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+            pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
+            if kind in (1, 4):
+                items, pending = wandb_internal_pb2.Record.FromString(pending).history.item, b""
+                steps = [json.loads(item.value_json) for item in items if key in (item.key, *item.nested_key)]
+                found.setdefault(file.stem, []).extend(steps)
+    return found

@@ -14,6 +14,8 @@ import psutil
 import pytest
 from harness import FORESIGHT, TESTS, Job, foresight, gone, train, wait_until
 
+from megatron_ext.monitoring.progress import Progress
+
 
 def as_on_a_terminal():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
@@ -184,3 +186,11 @@ def test_a_wheel_runs_the_quickstart_outside_the_checkout(tmp_path):
     assert Path(subprocess.check_output([sys.executable, "-c", where], text=True, **here)).is_relative_to(tmp_path)
     foresight("train", "quickstart", "train.steps=2", "validation.rows=4", **here)
     assert (tmp_path / "runs/quickstart/hf/heads.safetensors").exists()
+
+
+def test_progress_is_a_bar_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    progress = Progress("model", 1, 2)
+    progress.update(1, {"tokens_per_second": 1234, "loss/ntp": 2.5})
+    progress.close()
+    assert re.search(r"model 1/2 \|.*1,234 tok/s", capsys.readouterr().out)

@@ -8,10 +8,9 @@ from itertools import combinations
 from statistics import fmean
 
 import pytest
-from harness import Job, command, foresight, train, words
+from harness import Job, command, foresight, train, wandb_history, words
 from hypothesis import given
 from hypothesis import strategies as st
-from test_study import wandb_history
 
 from data_pipeline.errors import InputError
 from data_pipeline.prepare.preparation import Preparation

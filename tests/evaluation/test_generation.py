@@ -160,7 +160,7 @@ def distance_from_enumeration(sampler, warpers, policy, draft_tokens=None):
 
 
 @pytest.mark.parametrize(
-    ("options", "warpers", "pace", "draft_tokens"),
+    ("options", "warpers", "policy", "draft_tokens"),
     [
         ((1,), [], lambda: DraftLengthPolicy(2), None),
         ((0.7, 3), [TemperatureLogitsWarper(0.7), TopKLogitsWarper(3)], lambda: DraftLengthPolicy(3), None),

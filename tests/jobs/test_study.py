@@ -2,13 +2,12 @@
 
 import contextlib
 import io
-import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from harness import Job, command, foresight, on_ranks, roll_back, train, train_here
+from harness import Job, command, foresight, on_ranks, roll_back, train, train_here, wandb_history
 
 from data_pipeline.errors import InputError
 from megatron_ext.config.merging import shipped
@@ -63,24 +62,6 @@ def test_a_studys_runs_share_their_processes_and_a_rerun_does_only_what_is_missi
     assert "4 of the study's 4 runs" in command("study", *study.arguments)
     wider = command("study", *study.but("sweep.objectives=[fsp_revlm,fsp_revlm+mtp]").arguments, "--dry-run")
     assert wider.splitlines()[1:] == [f"to do: {tmp_path}/fsp_revlm+mtp"]
-
-
-def wandb_history(folder, key="step"):
-    """By run id, the steps in the offline files, in order."""
-    from wandb.proto import wandb_internal_pb2
-
-    found = {}
-    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime):
-        content, at, pending = file.read_bytes(), 7, b""
-        while at + 7 <= len(content):  # LevelDB's log: blocks of 32 KiB, in which each piece has a header of 7 bytes
-            at += left if (left := -at % 32768) < 7 else 0
-            size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
-            pending, at = pending + content[at + 7 : at + 7 + size], at + 7 + size
-            if kind in (1, 4):
-                items, pending = wandb_internal_pb2.Record.FromString(pending).history.item, b""
-                steps = [json.loads(item.value_json) for item in items if key in (item.key, *item.nested_key)]
-                found.setdefault(file.stem, []).extend(steps)
-    return found
 
 
 def _warnings_of(job):

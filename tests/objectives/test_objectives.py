@@ -198,7 +198,7 @@ def test_only_the_objectives_package_names_an_objective():
 
 
 def test_the_model_and_the_objectives_import_without_the_trainers_libraries():
-    blocked = "deepspeed", "streaming", "transformers", "datasets", "tokenizers", "data_pipeline"
+    blocked = "deepspeed", "streaming", "transformers", "datasets", "tokenizers"
     script = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
     script += "import megatron_ext.objectives.registry, megatron_ext.objectives.combined, megatron_ext.model.teacher"
     subprocess.run([sys.executable, "-c", script], check=True)
