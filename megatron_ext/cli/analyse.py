@@ -17,10 +17,8 @@ def analyse(arguments: Namespace) -> None:
         raise InputError(f"{arguments.source} is no run, so it has no validation data to analyse it on")
     plots, gram = analyse_run(model.run, model, arguments.tokens)
     model.run.scores.mkdir(exist_ok=True)
-    write_file(
-        file := model.run.scores / ANALYSIS,
-        Analysis(step=model.checkpoint.record.step, plots=plots).model_dump_json().encode(),
-    )
+    file = model.run.scores / ANALYSIS
+    write_file(file, Analysis(step=model.checkpoint.record.step, plots=plots).model_dump_json().encode())
     print(f"Effective rank: {effective_rank(gram):.1f} of {len(gram)}")
     for plot in plots[1:]:
         for name, curve in plot.curves.items():

@@ -1,8 +1,17 @@
-"""Checks of command-line values."""
+"""Checks command-line values, and declares subcommands."""
 
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from typing import Any
 
 from data_pipeline.errors import InputError
+
+
+def add_command(commands: Any, name: str, run: str, summary: str, *parents: ArgumentParser) -> Callable[..., Any]:
+    """Add a subcommand that calls `run`, a `module:function` in this package, and return its `add_argument`."""
+    parser = commands.add_parser(name, parents=parents, help=summary)
+    parser.set_defaults(run=run)
+    return parser.add_argument
 
 
 def positive(text: str) -> int:

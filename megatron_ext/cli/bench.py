@@ -1,4 +1,4 @@
-"""Prints `foresight bench`."""
+"""Runs `foresight bench`."""
 
 import gc
 from argparse import Namespace
@@ -40,19 +40,11 @@ def workload_from(arguments: Namespace) -> Workload:
     cuda = arguments.device == "cuda" or (arguments.device is None and torch.cuda.is_available())
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
     precision: Precision = arguments.precision or ("bf16" if cuda else "fp32")
-    dtype = dtype_of(precision)
     model, rows, seq_len = SIZES[arguments.size or ("1.3b" if cuda else "small")]
-    model = model.model_copy(
-        update={key: value for key in ("layers", "vocab_size") if (value := getattr(arguments, key))}
-    )
-    speed = PerformanceConfig(
-        **{key: getattr(arguments, key) for key in ("attention", "losses", "recompute", "compile")}
-    )
-    rows, seq_len, speed = (
-        arguments.rows or rows,
-        arguments.seq_len or seq_len,
-        resolve_backends(speed, device, dtype, [model]),
-    )
+    resized = {key: value for key in ("layers", "vocab_size") if (value := getattr(arguments, key))}
+    model, rows, seq_len = model.model_copy(update=resized), arguments.rows or rows, arguments.seq_len or seq_len
+    options = {key: getattr(arguments, key) for key in ("attention", "losses", "recompute", "compile")}
+    speed = resolve_backends(PerformanceConfig(**options), device, dtype_of(precision), [model])
     if arguments.horizon >= seq_len:
         raise InputError(f"--horizon: rows have only {seq_len} tokens; lower it")
     return Workload(model, {}, rows, seq_len, device, precision, speed, micro_batches=arguments.micro_batches)

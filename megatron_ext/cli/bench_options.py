@@ -1,4 +1,4 @@
-"""The options of `foresight bench`, which the scripts in benchmarks/ share. It imports nothing heavy."""
+"""Declares the options that `foresight bench` shares with the scripts in benchmarks/. It imports nothing heavy."""
 
 from argparse import ArgumentParser
 

@@ -1,4 +1,4 @@
-"""Refuses at once what needs no heavy library to be seen: a mistyped key, a missing run, missing data."""
+"""Rejects a mistyped key, a missing run or missing data before any heavy library is imported."""
 
 from argparse import Namespace
 from pathlib import Path

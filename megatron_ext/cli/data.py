@@ -1,4 +1,4 @@
-"""`foresight data tokenizer` and `foresight data prepare`."""
+"""Runs `foresight data tokenizer` and `foresight data prepare`."""
 
 from argparse import Namespace
 
@@ -23,16 +23,9 @@ def prepare(arguments: Namespace) -> None:
         check_share(rank, ranks)
     if not 0 < arguments.shard_mb <= 1024:
         raise InputError("--shard-mb must be above 0 and at most 1024")
-    preparation = Preparation(
-        arguments.sources,
-        arguments.tokenizer,
-        arguments.seq_len,
-        arguments.out,
-        arguments.val_fraction,
-        _options(arguments),
-        arguments.workers,
-        round(arguments.shard_mb * 2**20),
-    )
+    options, shard_bytes = _options(arguments), round(arguments.shard_mb * 2**20)
+    inputs = arguments.sources, arguments.tokenizer, arguments.seq_len
+    preparation = Preparation(*inputs, arguments.out, arguments.val_fraction, options, arguments.workers, shard_bytes)
     if ranks and not arguments.merge:
         preparation.tokenize(rank, ranks)
         print(f"Rank {rank} of {ranks} is done. When all are, run the command once more with --merge.")

@@ -1,7 +1,8 @@
-"""What `foresight plan` and `foresight rehearse` share: the job on the GPUs that were asked for."""
+"""Lays a job out on the requested GPUs and describes it, for `foresight plan` and `foresight rehearse`."""
 
 from argparse import Namespace
-from typing import Any
+
+from tabulate import tabulate
 
 from ..config.recipe import Recipe
 from ..jobs.job import check_before_data
@@ -20,11 +21,6 @@ def job_for(recipe: Recipe, arguments: Namespace, estimator: Estimator) -> JobSp
     return job
 
 
-def layout_of(recipe: Recipe) -> dict[str, Any]:
-    keys = recipe.parallel.model_dump(include={"dp", "tp", "pp", "zero", "schedule", "sequence"})
-    return keys | {"micro_batch": recipe.train.micro_batch, "recompute": recipe.speed.recompute}
-
-
 def describe_layout(recipe: Recipe) -> str:
     layout = recipe.parallel
     extras = [f"ZeRO-{layout.zero}", *["DualPipeV"] * layout.pipeline.v_shaped, f"recompute {recipe.speed.recompute}"]
@@ -33,13 +29,13 @@ def describe_layout(recipe: Recipe) -> str:
 
 def describe_basis(hardware: Hardware, recipe: Recipe) -> str:
     kernel = hardware.attention_kernel(recipe.speed.attention)
-    return (
-        f"Every time and memory figure is an estimate, from the {hardware.name} table. Attention is priced as "
-        f"FlashAttention {kernel[-1]}" + "; without it, set speed.attention=varlen" * (kernel != "flash2") + "."
-    )
+    hint = "" if kernel == "flash2" else "; without it, set speed.attention=varlen"
+    basis = f"Every time and memory figure is an estimate, from the {hardware.name} table."
+    return f"{basis} Attention is priced as FlashAttention {kernel[-1]}{hint}."
 
 
-def seconds_rows(seconds: dict[str, float]) -> list[tuple[str, str, str]]:
+def print_step_time(seconds: dict[str, float]) -> None:
     step = sum(seconds.values())
     parts = [(part.replace("_", " "), time) for part, time in seconds.items() if time > 0]
-    return [(part, f"{time:.4f}", f"{time / step:.1%}") for part, time in [*parts, ("the step", step)]]
+    rows = [(part, f"{time:.4f}", f"{time / step:.1%}") for part, time in [*parts, ("the step", step)]]
+    print(tabulate(rows, ["part", "seconds", "share"], disable_numparse=True))

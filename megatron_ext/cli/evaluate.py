@@ -19,18 +19,18 @@ from .checks import evaluation_keys
 
 def evaluate(arguments: Namespace) -> None:
     given = evaluation_keys(arguments)
-    for name in arguments.models if arguments.waiting else ():
-        for scores in evaluate_waiting(_waiting_recipe(Path(name)), given):
-            _show(scores)
-        print(f"No checkpoint of {name} waits any more.")
     if arguments.waiting:
+        for name in arguments.models:
+            for scores in evaluate_waiting(_waiting_recipe(Path(name)), given):
+                _show(scores)
+            print(f"No checkpoint of {name} waits any more.")
         return
     settings, models = parse_section(Evaluation, given), [Model.named(name) for name in arguments.models]
     if arguments.fetch:
         print(f"The data of {', '.join(each.name for each in load_benchmarks(settings))} is at hand.")
         return
-    if arguments.out is None and (homeless := [model.name for model in models if model.run is None]):
-        raise InputError(f"--out is missing, and {homeless[0]} has no run to keep its results in")
+    if arguments.out is None and (without_run := [model.name for model in models if model.run is None]):
+        raise InputError(f"--out is missing, and {without_run[0]} has no run to keep its results in")
     benchmarks = prepare(settings)
     _show([score for model in models for score in evaluate_model(model, benchmarks, settings, arguments.out)])
 

@@ -1,36 +1,16 @@
-"""The options of the commands that use a trained model."""
+"""Declares the commands that use a trained model."""
 
 from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from .arguments import positive
+from .arguments import add_command, positive
 
 MODEL = "a run, a checkpoint, a Hugging Face folder or a hub name"
 
 
 def add_evaluation_commands(commands: Any) -> None:
-    _add_eval(commands.add_parser("eval", help="score models with lm-evaluation-harness"))
-    _add_generate(
-        commands.add_parser("generate", parents=[_decoder()], help="continue prompts, with drafts if they pay")
-    )
-    _add_bench(
-        commands.add_parser("bench-decoding", parents=[_decoder()], help="time decoding with and without drafts")
-    )
-    analyse = commands.add_parser("analyse", help="a run's spectrum, linear probes, and its drafter as an RNN")
-    analyse.add_argument("source", metavar="RUN", type=Path, help="a run, or one of its checkpoints")
-    analyse.add_argument(
-        "--tokens", metavar="N", type=positive, default=65_536, help="of validation data; default: 65536"
-    )
-    analyse.set_defaults(run="analyse:analyse")
-    report = commands.add_parser("report", help="compare runs on one HTML page, with tables beside it")
-    report.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run, a study, or the --out of an eval")
-    report.add_argument("--out", metavar="FILE.html", type=Path, required=True)
-    report.set_defaults(run="report:report")
-
-
-def _add_eval(parser: ArgumentParser) -> None:
-    add = parser.add_argument
+    add = add_command(commands, "eval", "evaluate:evaluate", "score models with lm-evaluation-harness")
     add("models", metavar="MODEL", nargs="*", help=MODEL)
     add("--tasks", metavar="A,B", type=_listed, help="the harness's tasks, or a suite such as fsp")
     add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
@@ -50,23 +30,17 @@ def _add_eval(parser: ArgumentParser) -> None:
     add("--allow-code", action="store_true", default=None, help="run the code that the model writes, in a sandbox")
     add("--code-seconds", metavar="N", type=positive, help="of CPU time for each sample; default: 20")
     add("--parent", type=int, help=SUPPRESS)  # the training process, with which this one ends
-    parser.set_defaults(run="evaluate:evaluate")
 
-
-def _decoder() -> ArgumentParser:
-    parser = ArgumentParser(add_help=False)
-    add = parser.add_argument
+    decoder = ArgumentParser(add_help=False)
+    add = decoder.add_argument
     add("model", metavar="MODEL", help=MODEL)
     add("--max-new-tokens", metavar="N", type=positive, default=128, help="default: 128")
     add("--device", help="default: the first GPU, else the CPU")
     add("--drafter", metavar="OBJECTIVE", help="default: the one that drafts furthest")
     add("--draft-vocabulary", metavar="N", type=int, help="draft only the N commonest tokens; 0 for all")
     add("--plugin", metavar="FILE", action="append", default=[], help="a file that defines the drafter's objective")
-    return parser
 
-
-def _add_generate(parser: ArgumentParser) -> None:
-    add = parser.add_argument
+    add = add_command(commands, "generate", "generate:generate", "continue prompts, with drafts if they pay", decoder)
     add("--prompt", metavar="TEXT", action="append", default=[], help="given several, each result is a line of JSON")
     add("--prompts", metavar="FILE", type=Path, help='one {"text": ...} a line')
     add("--temperature", metavar="X", help="default: 0, greedy")
@@ -76,22 +50,28 @@ def _add_generate(parser: ArgumentParser) -> None:
     add("--seed", metavar="N", type=int, default=0, help="default: 0")
     add("--draft", metavar="none|auto|LENGTH", help="default: auto")
     add("--batch-size", metavar="N", type=positive, default=16, help="default: 16")
-    parser.set_defaults(run="generate:generate")
 
-
-def _add_bench(parser: ArgumentParser) -> None:
     def lengths(text: str) -> list[int]:
         return list(map(positive, _listed(text)))
 
     def temperatures(text: str) -> list[float]:
         return list(map(float, _listed(text)))
 
-    add = parser.add_argument
+    summary = "time decoding with and without drafts"
+    add = add_command(commands, "bench-decoding", "generate:bench_decoding", summary, decoder)
     add("--prompts", metavar="FILE", type=Path, required=True, help='one {"text": ..., "kind": ...} a line')
     add("--lengths", metavar="A,B", type=lengths, default=[1, 2, 4, 8], help="of fixed drafts; default: 1,2,4,8")
     add("--temperatures", metavar="A,B", type=temperatures, default=[0.0, 1.0], help="default: 0,1")
     add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
-    parser.set_defaults(run="generate:bench_decoding")
+
+    summary = "a run's spectrum, linear probes, and its drafter as an RNN"
+    add = add_command(commands, "analyse", "analyse:analyse", summary)
+    add("source", metavar="RUN", type=Path, help="a run, or one of its checkpoints")
+    add("--tokens", metavar="N", type=positive, default=65_536, help="of validation data; default: 65536")
+
+    add = add_command(commands, "report", "report:report", "compare runs on one HTML page, with tables beside it")
+    add("runs", metavar="RUN", type=Path, nargs="+", help="a run, a study, or the --out of an eval")
+    add("--out", metavar="FILE.html", type=Path, required=True)
 
 
 def _listed(text: str) -> list[str]:

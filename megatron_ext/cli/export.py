@@ -1,4 +1,4 @@
-"""`foresight export`."""
+"""Runs `foresight export`."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""`foresight data make`."""
+"""Runs `foresight data make`."""
 
 from argparse import Namespace
 

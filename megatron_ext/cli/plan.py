@@ -1,4 +1,4 @@
-"""`foresight plan`."""
+"""Runs `foresight plan`."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..planning.estimate import Estimate, Estimator
 from ..planning.hardware import Hardware, load_hardware
 from ..planning.job_spec import JobSpec
 from ..planning.layouts import LAYOUT_KEYS, ranked_layouts
-from .estimating import describe_basis, describe_layout, job_for, seconds_rows
+from .estimating import describe_basis, describe_layout, job_for, print_step_time
 
 
 def plan(arguments: Namespace) -> None:
@@ -37,8 +37,8 @@ def plan(arguments: Namespace) -> None:
             _print_sizes(phase, spent)
             _print_ranks(estimator(phase), hardware)
     gpus = job.recipe.parallel.ranks
-    rate = f" at {arguments.mfu}% of {hardware.peak_tflops:g} TFLOP/s" if arguments.mfu else ""
-    print(f"In all: {hours:,.0f} GPU-hours{rate}, or {hours / gpus / 24:,.1f} days on {gpus} GPUs\n")
+    at_mfu = f" at {arguments.mfu}% of {hardware.peak_tflops:g} TFLOP/s" if arguments.mfu else ""
+    print(f"In all: {hours:,.0f} GPU-hours{at_mfu}, or {hours / gpus / 24:,.1f} days on {gpus} GPUs\n")
     if arguments.layouts > 0:
         _print_layouts(job, gpus, estimator, arguments.layouts)
 
@@ -51,7 +51,7 @@ def _gpu_hours(estimate: Estimate, hardware: Hardware, mfu_percent: int | None) 
 
 
 def _print_study(base: JobSpec, arguments: Namespace, estimator: Estimator) -> float:
-    """Print a line for each run, a shared teacher being one, and return their GPU-hours."""
+    """Print a line for each run and each shared teacher, and return their total GPU-hours."""
     study = load_study(arguments.recipe, arguments.overrides, lambda each: job_for(each, arguments, estimator).recipe)
     rows, total = [], 0.0
     for recipe, teacher in study.runs:
@@ -92,11 +92,9 @@ def _print_ranks(estimate: Estimate, hardware: Hardware) -> None:
         rows.append([number, *held, f"{loads[number] / sum(loads):.0%}", *sizes])
     headings = ["pp rank", "layers", "teacher's", "work", *vars(estimate.ranks[0]), "memory"]
     print(tabulate(rows, headings, disable_numparse=True), end="\n\n")
-    print(tabulate(seconds_rows(estimate.seconds), ["part", "seconds", "share"], disable_numparse=True))
-    print(
-        f"\n{describe_layout(job.recipe)}: {_verdict(estimate, hardware)}, and makes "
-        f"{estimate.tokens_per_second_per_gpu:,.0f} tokens a second for each GPU.\n"
-    )
+    print_step_time(estimate.seconds)
+    speed = f"{estimate.tokens_per_second_per_gpu:,.0f} tokens a second for each GPU"
+    print(f"\n{describe_layout(job.recipe)}: {_verdict(estimate, hardware)}, and makes {speed}.\n")
 
 
 def _print_layouts(job: JobSpec, gpus: int, estimator: Estimator, most: int) -> None:
@@ -105,16 +103,12 @@ def _print_layouts(job: JobSpec, gpus: int, estimator: Estimator, most: int) -> 
         print(f"No layout fits {gpus} GPUs of {memory:g} GB; try more --gpus, or a smaller train.micro_batch.")
         return
     print(f"The fastest layouts that fit {gpus} GPUs of {memory:g} GB:\n")
-    rows = [
-        (
-            _keys(fit.job.recipe, job.recipe),
-            in_bytes(fit.peak_bytes),
-            f"{fit.tokens_per_second_per_gpu:,.0f}",
-            f"{sum(time for part, time in fit.seconds.items() if part.endswith('traffic')) / fit.step_seconds:.0%}",
-            f"{fit.seconds['bubble'] / fit.step_seconds:.0%}",
-        )
-        for fit in fits[:most]
-    ]
+    rows = []
+    for fit in fits[:most]:
+        traffic = sum(time for part, time in fit.seconds.items() if part.endswith("traffic"))
+        shares = [f"{time / fit.step_seconds:.0%}" for time in (traffic, fit.seconds["bubble"])]
+        speed = f"{fit.tokens_per_second_per_gpu:,.0f}"
+        rows.append((_overrides(fit.job.recipe, job.recipe), in_bytes(fit.peak_bytes), speed, *shares))
     print(tabulate(rows, ["keys", "memory", "tokens/s/GPU", "traffic", "bubble"], disable_numparse=True))
 
 
@@ -127,13 +121,12 @@ def _spans(ranges: list[range]) -> str:
     return ", ".join(f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in ranges if each) or "-"
 
 
-def _keys(recipe: Recipe, given: Recipe) -> str:
-    """Write the overrides that turn the given recipe into this one."""
-    keys = [f"parallel.{key}={getattr(recipe.parallel, key)}" for key in ("dp", "tp", "pp", "zero")]
-    keys += [f"parallel.sequence={str(recipe.parallel.sequence).lower()}"] * (recipe.parallel.tp > 1)
-    keys += [f"parallel.schedule={recipe.parallel.schedule}"] * (
-        recipe.parallel.pipeline.v_shaped or given.parallel.pipeline.v_shaped
-    )
+def _overrides(recipe: Recipe, given: Recipe) -> str:
+    """Return the overrides that turn `given` into `recipe`."""
+    layout = recipe.parallel
+    keys = [f"parallel.{key}={getattr(layout, key)}" for key in ("dp", "tp", "pp", "zero")]
+    keys += [f"parallel.sequence={str(layout.sequence).lower()}"] * (layout.tp > 1)
+    keys += [f"parallel.schedule={layout.schedule}"] * (layout.pipeline.v_shaped or given.parallel.pipeline.v_shaped)
     keys += ["parallel.split=null"] * (given.parallel.split is not None)
     keys += [f"train.micro_batch={recipe.train.micro_batch}"] * (recipe.train.micro_batch != given.train.micro_batch)
     return " ".join([*keys, f"speed.recompute={recipe.speed.recompute}"])

@@ -1,4 +1,4 @@
-"""`foresight rehearse`."""
+"""Runs `foresight rehearse`."""
 
 import json
 from argparse import Namespace
@@ -13,7 +13,7 @@ from ..planning.estimate import Estimator
 from ..planning.hardware import load_hardware, wire_bytes
 from ..planning.rehearsal import Rehearsal
 from ..planning.timeline import group_name
-from .estimating import describe_basis, describe_layout, job_for, layout_of, seconds_rows
+from .estimating import describe_basis, describe_layout, job_for, print_step_time
 
 
 def rehearse(arguments: Namespace) -> None:
@@ -31,31 +31,28 @@ def rehearse(arguments: Namespace) -> None:
 
 def _figures(rehearsal: Rehearsal, estimator: Estimator) -> dict[str, Any]:
     job, seconds = rehearsal.job, rehearsal.seconds()
-    ranks = [
-        {
-            "rank": trace.rank,
-            "peak_memory_gb": trace.peak_bytes / 1e9,
-            "collectives": [
-                {
-                    "kind": each.kind,
-                    "group": group_name(each.ranks, job.recipe.parallel),
-                    "group_size": len(each.ranks),
-                    "dtype": each.dtype,
-                    "bytes": each.bytes,
-                    "bytes_sent": round(wire_bytes(each.kind, each.bytes, len(each.ranks))) * (each.kind != "recv"),
-                    "overlapped": each.compute_beside > 0,
-                }
-                for each in trace.collectives
-            ],
-        }
-        for trace in rehearsal.ranks
-    ]
+    ranks = []
+    for trace in rehearsal.ranks:
+        collectives = [
+            {
+                "kind": each.kind,
+                "group": group_name(each.ranks, job.recipe.parallel),
+                "group_size": len(each.ranks),
+                "dtype": each.dtype,
+                "bytes": each.bytes,
+                "bytes_sent": round(wire_bytes(each.kind, each.bytes, len(each.ranks))) * (each.kind != "recv"),
+                "overlapped": each.compute_beside > 0,
+            }
+            for each in trace.collectives
+        ]
+        ranks.append({"rank": trace.rank, "peak_memory_gb": trace.peak_bytes / 1e9, "collectives": collectives})
+    layout = job.recipe.parallel.model_dump(include={"dp", "tp", "pp", "zero", "schedule", "sequence"})
     whole_rows = sum(rehearsal.seconds(whole_rows=True).values())
     return {
         "estimate": True,
         "gpu": estimator.hardware.name,
         "attention": estimator.hardware.attention_kernel(job.recipe.speed.attention),
-        "layout": layout_of(job.recipe),
+        "layout": layout | {"micro_batch": job.recipe.train.micro_batch, "recompute": job.recipe.speed.recompute},
         "tokens_per_second_per_gpu": job.tokens_per_second_per_gpu(sum(seconds.values())),
         "at_one_document_a_row": job.tokens_per_second_per_gpu(whole_rows),
         "peak_memory_gb": max(trace.peak_bytes for trace in rehearsal.ranks) / 1e9,
@@ -77,7 +74,7 @@ def _print_figures(figures: dict[str, Any], estimator: Estimator) -> None:
         print(f"Rank {rank['rank']} sends {sent} in a step, and peaks at {rank['peak_memory_gb']:.1f} GB.\n")
         if rows:
             print(tabulate(rows, ["calls", "collective", "group", "type", "size", "compute beside it"]), end="\n\n")
-    print(tabulate(seconds_rows(figures["seconds"]), ["part", "seconds", "share"], disable_numparse=True))
+    print_step_time(figures["seconds"])
     verdict = "fits" if 1e9 * figures["peak_memory_gb"] <= estimator.hardware.usable_bytes else "does NOT fit"
     print(
         f"\nEstimated: {figures['tokens_per_second_per_gpu']:,.0f} tokens a second for each GPU on web text, and "

@@ -1,4 +1,4 @@
-"""`foresight data show`."""
+"""Runs `foresight data show`."""
 
 import json
 import sys
@@ -18,13 +18,11 @@ def show(arguments: Namespace) -> None:
         raise InputError("give a run with --step N, or a dataset with or without --documents")
     if arguments.step:
         _show_batch(run, arguments.step)
-        return
-    dataset = Dataset.open(arguments.location, Data().cache)
-    if arguments.documents:
-        for text in dataset.documents(arguments.split):
+    elif arguments.documents:
+        for text in Dataset.open(arguments.location, Data().cache).documents(arguments.split):
             _print({"text": text})
     else:
-        _show_statistics(dataset)
+        _show_statistics(Dataset.open(arguments.location, Data().cache))
 
 
 def _show_statistics(dataset: Dataset) -> None:
@@ -41,10 +39,8 @@ def _show_statistics(dataset: Dataset) -> None:
             f"{counts.rows * manifest.seq_len - counts.tokens:,} of padding"
         )
     occurrences, decode = dataset.frequencies().tokens, dataset.tokenizer().decode
-    commonest = [
-        f"{decode([int(token)])!r} {occurrences[token] / occurrences.sum():.1%}"
-        for token in occurrences.argsort()[:-9:-1]
-    ]
+    top, total = occurrences.argsort()[:-9:-1], occurrences.sum()
+    commonest = [f"{decode([int(token)])!r} {occurrences[token] / total:.1%}" for token in top]
     print(f"in use     {(occurrences > 0).sum():,} tokens, most often {', '.join(commonest)}")
 
 
@@ -52,8 +48,6 @@ def _show_batch(run: RunDirectory, step: int) -> None:
     import torch
 
     from ..checkpoint.store import Checkpoint
-
-    pass
     from ..model.batch import Batch
     from ..training.run import count_steps, open_mixture
 
@@ -75,16 +69,11 @@ def _show_batch(run: RunDirectory, step: int) -> None:
     for slot in range(order.slots):
         number, index = order.pick(step, slot)
         source = mixture.sources[number]
-        line = {
-            "step": step,
-            "slot": slot,
-            "source": source.name,
-            "row": source.train[index],
-            "text": decode(texts[slot]),
-        }
+        row, text = source.train[index], decode(texts[slot])
+        line = {"step": step, "slot": slot, "source": source.name, "row": row, "text": text}
         _print(line | {key: getattr(batch, key)[slot].tolist() for key in ("tokens", "positions", "labels")})
 
 
 def _print(line: dict[str, object]) -> None:
-    """A person gets every script as it is, and a program gets ASCII, which no reader splits at U+2028."""
+    """Print a JSON line: Unicode for a terminal, and ASCII for a pipe, so that no reader splits it at U+2028."""
     print(json.dumps(line, ensure_ascii=not sys.stdout.isatty()))

@@ -11,9 +11,8 @@ from ..jobs.study import load_study
 
 def submit(arguments: Namespace) -> None:
     site = load_site(arguments.site)
-    submit_recipe(
-        site, site.fit(load_recipe(arguments.recipe, arguments.overrides), arguments.nodes), arguments.dry_run
-    )
+    recipe = site.fit(load_recipe(arguments.recipe, arguments.overrides), arguments.nodes)
+    submit_recipe(site, recipe, arguments.dry_run)
 
 
 def submit_a_study(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`foresight train`."""
+"""Runs `foresight train` and `foresight study` on this machine."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
 
+from data_pipeline.errors import InputError
 from data_pipeline.processes import die_with
 from megatron_ext.eval.benchmarks.callback import EvaluationCallback
 from megatron_ext.eval.testbeds.callback import TestbedCallback
@@ -16,10 +17,13 @@ from ..config.merging import LENGTHS
 from ..jobs.job import Job
 from ..jobs.phases import train_job
 from ..jobs.recipes import load_recipe
+from ..jobs.study import load_study, train_study
 from ..jobs.teacher import needs_teacher
 from ..launch.local import LocalRanks
 from ..launch.world import given_rank
 from ..monitoring.progress import say, warn
+from ..planning.estimate import Estimator
+from ..planning.hardware import local_hardware
 from ..planning.layouts import fit_to_this_machine
 from ..training.loop import Callback
 
@@ -38,8 +42,28 @@ def train(arguments: Namespace) -> None:
         _say_what_next(job, arguments)
 
 
+def study(arguments: Namespace) -> None:
+    if arguments.site or arguments.nodes:
+        raise InputError("--site and --nodes go with --submit")
+    began, estimator = time.time(), Estimator(local_hardware())
+    loaded = load_study(arguments.recipe, arguments.overrides, lambda each: fit_to_this_machine(each, None, estimator))
+    missing = [(recipe, teacher) for recipe, teacher in loaded.runs if not loaded.is_finished(recipe)]
+    say(f"{len(loaded.runs) - len(missing)} of the study's {len(loaded.runs)} runs are finished, teachers included")
+    if arguments.dry_run:
+        say("\n".join(f"to do: {recipe.run_dir}" for recipe, _ in missing) or "Nothing is missing.")
+        return
+    for dataset in loaded.pending_data():
+        dataset.make()
+    with closing(LocalRanks()) as ranks:
+        failed = train_study(missing, lambda recipe: train_job(recipe, callbacks(), ranks, began))
+    if failed:
+        raise InputError(f"{len(failed)} of the study's runs failed: {', '.join(failed)}")
+    report = shlex.join(["foresight", "report", loaded.base.run_dir, "--out", f"{loaded.base.run_dir}/report.html"])
+    say(f"\nThe study is finished. To compare its runs:\n  {report}")
+
+
 def callbacks(evaluation_script: Path | None = None) -> list[Callback]:
-    """List those of a job's callbacks that come from above it."""
+    """Return the evaluation callbacks, which the jobs package cannot import because they are in a higher layer."""
     return [TestbedCallback(), EvaluationCallback(evaluation_script)]
 
 
@@ -62,7 +86,7 @@ def _say_what_next(job: Job, arguments: Namespace) -> None:
         if path.exists():
             say(f"  {path.name:14} {meaning}")
     verb, use = "sample from", ["generate", folder, "--prompt", "def ", "--max-new-tokens", 50, "--temperature", 0.8]
-    if run.recipe.data.testbed:  # its words are no text
+    if run.recipe.data.testbed:  # a testbed's tokens are not text
         verb, use = "analyse", ["analyse", folder]
     say(f"Next, train for longer, {verb} it, draw its curves, or look at what it read:\n  {shlex.join(longer)}")
     for words in (use, ["report", folder, "--out", folder / "report.html"], ["data", "show", folder, "--step", 1]):

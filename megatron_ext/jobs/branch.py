@@ -1,4 +1,4 @@
-"""`branch_from`: a new run that starts as a copy of another run's checkpoint, and from there resumes like any other."""
+"""Implements `branch_from`: a new run starts as a copy of another run's checkpoint, then resumes like any other."""
 
 import os
 import re
@@ -27,9 +27,8 @@ def parent_of(run: Run) -> Checkpoint:
     step = parent.record.step
     changes = differences(parent.record.run.experiment, run.experiment())
     if refused := [text for key, text in changes.items() if not MAY_CHANGE.fullmatch(key)]:
-        raise InputError(
-            f"{'; '.join(refused)}; a branch keeps the model, the objectives and the data of {parent.folder}"
-        )
+        reasons = "; ".join(refused)
+        raise InputError(f"{reasons}; a branch keeps the model, the objectives and the data of {parent.folder}")
     theirs = parent.record.run.experiment.get("train.skip_batches", [])
     if _up_to(theirs, batch := batch_at(step, theirs)) != _up_to(run.recipe.train.skip_batches, batch):
         raise InputError(
@@ -42,7 +41,7 @@ def parent_of(run: Run) -> Checkpoint:
 
 
 def start_branch(run: Run, parent: Checkpoint, teacher: Checkpoint | None) -> None:
-    """The branch gets its own links to the files, so the parent's clean-up cannot take them away."""
+    """Hard-link or copy the parent's checkpoint into the new run, so that the parent's clean-up cannot remove it."""
     parent.verify()
     draft = run.directory.draft(parent.record.step)
     draft.mkdir(parents=True)

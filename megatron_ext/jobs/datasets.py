@@ -1,4 +1,4 @@
-"""The datasets that a recipe says how to make."""
+"""Makes the datasets that a recipe describes."""
 
 import json
 import shutil
@@ -45,7 +45,7 @@ class PendingText:
         return stored_bytes(find_units(self.settings.sources, self.options, self.out))
 
     def make(self, rank: int | None = None, ranks: int = 1) -> None:
-        """With a rank, only its share of the tokenizing. Without, all that is left."""
+        """Tokenize only `rank`'s share or, without a rank, do all the work that is left."""
         settings = self.settings
         tokenizer = self._set_up(self.home) if self.home else str(settings.tokenizer)
         say(f"Packing {', '.join(settings.sources)} into rows of {settings.seq_len:,} tokens")
@@ -86,7 +86,7 @@ class PendingTestbed:
         return self.testbed.train_size * self.testbed.seq_len
 
     def make(self, rank: int | None = None, ranks: int = 1) -> None:
-        """It cannot be shared out, so the ranks leave it to the merge."""
+        """Generate the problems. The work cannot be split, so a call with a rank leaves it to the merge."""
         if rank is None:
             say(f"Generating {self.testbed.train_size:,} problems, and {self.testbed.test_size:,} held out")
             self.testbed.write(self.out)
@@ -96,7 +96,7 @@ Pending = PendingText | PendingTestbed
 
 
 def pending_data(recipe: Recipe) -> list[Pending]:
-    """Those that are not made yet."""
+    """Return the recipe's datasets that are not made yet."""
 
     def settled(settings: Prepare) -> Prepare:
         return settings.model_copy(update={"tokenizer": settings.tokenizer or recipe.model.init_from})
@@ -109,25 +109,22 @@ def pending_data(recipe: Recipe) -> list[Pending]:
             else:
                 pending.append(PendingText(Path(source.path), settled(source.prepare)))
     home = RunDirectory(recipe.run_dir).data
+    rows, mismatch = home / "rows", f"{home} was made with other settings; undo the change, or use a new run_dir"
     if isinstance(settings := _own_settings(recipe), Testbed):
-        if not (home / "rows" / MANIFEST).exists():
-            pending.append(PendingTestbed(home / "rows", settings))
-        elif (made := testbed_of(Dataset.open(str(home / "rows")))) is None or made.files() != settings.files():
-            raise InputError(
-                f"data.testbed: {home} was made with other settings; undo the change, or use a new run_dir"
-            )
+        if not (rows / MANIFEST).exists():
+            pending.append(PendingTestbed(rows, settings))
+        elif (made := testbed_of(Dataset.open(str(rows)))) is None or made.files() != settings.files():
+            raise InputError(f"data.testbed: {mismatch}")
     elif settings is not None:
-        if not (home / "rows" / MANIFEST).exists():
-            pending.append(PendingText(home / "rows", settled(settings), home))
+        if not (rows / MANIFEST).exists():
+            pending.append(PendingText(rows, settled(settings), home))
         elif Prepare(**json.loads((home / "prepare.json").read_bytes())) != settled(settings):
-            raise InputError(
-                f"data.prepare: {home} was made with other settings; undo the change, or use a new run_dir"
-            )
+            raise InputError(f"data.prepare: {mismatch}")
     return pending
 
 
 def with_data_path(recipe: Recipe) -> Recipe:
-    """A recipe with `data.prepare` or `data.testbed` and no dataset has its own, inside the run directory."""
+    """Point a recipe that has `data.prepare` or `data.testbed`, and no dataset, at the one in its run directory."""
     if _own_settings(recipe) is None:
         return recipe
     return recipe.changed(data={"path": str(RunDirectory(recipe.run_dir).data / "rows")})

@@ -1,4 +1,4 @@
-"""A recipe -> what is left to do for it. All of this happens, and may refuse, before any rank trains."""
+"""Works out what is left to do for a recipe. All of this runs, and may raise, before any rank trains."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -39,7 +39,7 @@ class Job:
 
 
 def check_before_data(recipe: Recipe) -> None:
-    """The refusals that need no files but the recipe's, so that they come at once."""
+    """Run the checks that need no files but the recipe's, so that they fail early."""
     RunDirectory(recipe.run_dir).check_usable()
     if needs_teacher(recipe):
         if recipe.data.reverse:
@@ -49,7 +49,7 @@ def check_before_data(recipe: Recipe) -> None:
 
 
 def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
-    """For the holder of the run's lock, this also reads checkpoints in full, falls back, and starts a branch."""
+    """Plan what is left. If `claimed` (the run's lock is held), also verify checkpoints, fall back, and branch."""
     student = Run.plan(recipe := with_prepared_data(recipe))
     resumed = _resumed(student, claimed)
     if resumed and resumed.record.step > student.last_step:
@@ -106,18 +106,12 @@ def _with_own_teacher(student: Run, done: bool, pinned: str | None, claimed: boo
         # A teacher that a student has begun with cannot fall back.
         latest = _resumed(teacher_phase, claimed and not pinned)
     own_length = any(student.recipe.teacher.train.get(key) is not None for key in LENGTHS)
-    if (
-        latest
-        and own_length
-        and latest.record.step != teacher_phase.last_step
-        and (pinned or latest.record.step > teacher_phase.last_step)
-    ):
-        raise InputError(
-            f"teacher.train.steps: the teacher is pinned at step {latest.record.step}; undo this, or use a new run_dir"
-        )
+    step, last_step = latest.record.step if latest else 0, teacher_phase.last_step
+    if latest and own_length and step != last_step and (pinned or step > last_step):
+        raise InputError(f"teacher.train.steps: the teacher is pinned at step {step}; undo this, or use a new run_dir")
     if pinned:
         return Job(student, done, trained_teacher(teacher_phase.directory.path, pinned, "teacher"))
     # A length taken over from the student does not move a teacher that has finished, or that is past it.
-    if latest and (latest.record.step >= teacher_phase.last_step or (latest.finished and not own_length)):
+    if latest and (step >= last_step or (latest.finished and not own_length)):
         return Job(student, teacher=latest)
     return Job(student, teacher_phase=teacher_phase)

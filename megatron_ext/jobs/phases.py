@@ -60,7 +60,7 @@ def run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, st
     """Train what is left of a job. Every rank must call this."""
     student, teacher = job.student, job.teacher
     if job.teacher_phase is not None:
-        teacher = _run_phase(job.teacher_phase, "teacher", callbacks, device, stop)
+        teacher = _run_phase(job.teacher_phase, "teacher", callbacks, device, stop, teacher=None)
         if job.only == "teacher":
             return
         on_rank_zero(lambda: export_run(student.directory.teacher))
@@ -72,12 +72,7 @@ def run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, st
 
 
 def _run_phase(
-    run: Run,
-    label: str,
-    others: Sequence[Callback],
-    device: torch.device,
-    stop: StopRequest,
-    teacher: Checkpoint | None = None,
+    run: Run, label: str, extra: Sequence[Callback], device: torch.device, stop: StopRequest, teacher: Checkpoint | None
 ) -> Checkpoint:
     """Train to the last step from wherever the run stands, and return that step's checkpoint."""
     recipe, directory = run.recipe, run.directory
@@ -86,7 +81,7 @@ def _run_phase(
     step = resume.record.step if resume else 0
     with ExitStack() as held:
         own = [] if dist.get_rank() else [ConsoleCallback(run, label, step), MetricsCallback(run, step)]
-        callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *others, *own, stop)]
+        callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *extra, *own, stop)]
         callbacks.append(held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank())))
         callbacks.append(CheckpointCallback(directory, recipe.checkpoint, recipe.evaluation))
         train(trainer := Trainer(run, device, teacher, resume), callbacks)
@@ -119,6 +114,6 @@ def _as_one_rank(job: Job, callbacks: Sequence[Callback], device: torch.device, 
     except Stopped:
         on_rank_zero(job.student.directory.stopped_mark.touch)
         if dist.get_rank():
-            sys.exit(0)  # rank 0 speaks for all
+            sys.exit(0)  # only rank 0 reports the stop
         raise
     dist.destroy_process_group()

@@ -23,7 +23,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def load_base(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """A recipe, or a study without its sweep."""
+    """Load a recipe, or a study without its sweep."""
     return from_tree(load_tree(name, overrides))
 
 
@@ -34,9 +34,8 @@ def from_tree(tree: Tree) -> Recipe:
     from ..objectives.registry import chosen_objectives  # only now, since it loads torch
 
     chosen = chosen_objectives(recipe.objectives, recipe.plugins).items()
-    return recipe.model_copy(
-        update={"objectives": {name: config.model_dump(mode="json") for name, (_, config) in chosen}}
-    )
+    objectives = {name: config.model_dump(mode="json") for name, (_, config) in chosen}
+    return recipe.model_copy(update={"objectives": objectives})
 
 
 def check_keys(tree: Tree) -> Recipe:
@@ -55,9 +54,8 @@ def check_keys(tree: Tree) -> Recipe:
 def _with_imported_shape(model: Tree, source: str) -> Tree:
     with about("model.init_from"):
         shape = read_config(source).model_dump(mode="json", exclude={"vocab_size"})
-    asked = parse_section(
-        TransformerConfig, shape | {key: model[key] for key in shape if key in model}, "model"
-    ).model_dump(mode="json")
+    given = {key: model[key] for key in shape if key in model}
+    asked = parse_section(TransformerConfig, shape | given, "model").model_dump(mode="json")
     for key, value in shape.items():
         if asked[key] != value:
             raise InputError(f"model.{key}: {source} has {value}, not {asked[key]}; remove the key")

@@ -1,7 +1,8 @@
-"""A teacher's states for a run's rows, computed once and kept as MDS shards."""
+"""Computes a teacher's states for a run's rows once, and stores them as MDS shards."""
 
 import json
 import shutil
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,7 +39,7 @@ MAX_SHARD_ROWS = 256  # so that narrow states are also spread over the ranks, an
 
 @dataclass(frozen=True)
 class Store:
-    """The states of one source's rows in one split, in the order in which the run lists those rows."""
+    """Holds the states of one source's rows in one split, in the order in which the run lists those rows."""
 
     folder: Path
     source: int
@@ -64,16 +65,14 @@ class Store:
 
 
 def plan_states(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
-    """State the size, and refuse what cannot be used or held. `teacher` is None while it is yet to be trained."""
+    """Print the size, and reject stores that do not match or fit. `teacher` is None until it is trained."""
     stores = _stores(run, teacher, width)
-    needed: dict[int, int] = {}
+    needed = Counter[int]()  # bytes, by disk
     for store in stores:
         _check_record(store)
         existing = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
         disk, free = existing.stat().st_dev, shutil.disk_usage(existing).free
-        needed[disk] = (
-            needed.get(disk, 0) + sum(len(store.rows_of(shard)) for shard in store.missing()) * store.row_bytes
-        )
+        needed[disk] += sum(len(store.rows_of(shard)) for shard in store.missing()) * store.row_bytes
         if needed[disk] > free:
             raise InputError(
                 f"teacher.states: they need {in_bytes(needed[disk])} and {existing} has {in_bytes(free)} free; "
@@ -85,7 +84,7 @@ def plan_states(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]
 
 
 def with_stored_states(run: Run, teacher: Checkpoint, device: torch.device, stop: StopRequest) -> Run:
-    """Every rank must call this. Each holds the whole teacher for the pass, and writes its share of the shards."""
+    """Write the missing states. Every rank must call this; each loads the whole teacher and writes its share."""
     width = teacher.record.run.model.dim
     stores = _stores(run, teacher, width)
     with ExitStack() as locks:
@@ -119,11 +118,8 @@ def _stores(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
             folder = Path(source.dataset.location) / "teacher-states" / checksum(json.dumps(record).encode())
             if settings.states_path:
                 folder = Path(settings.states_path) / str(number) / split
-                if (
-                    split == "val"
-                    and (folder / STATES_RECORD).exists()
-                    and _record_in(folder)["rows"] != record["rows"]
-                ):
+                has_val = split == "val" and (folder / STATES_RECORD).exists()
+                if has_val and _record_in(folder)["rows"] != record["rows"]:
                     folder = folder.with_name(f"val-{rows}")  # validation.rows may change in a run
             stores.append(Store(folder, number, split, rows, 2 * width * run.mixture.seq_len, record))
     return stores
@@ -134,15 +130,14 @@ def _record_in(folder: Path) -> dict[str, Any]:
 
 
 def _check_record(store: Store) -> None:
-    if (store.folder / STATES_RECORD).exists():
-        found = _record_in(store.folder)
-        causes = {"teacher": "another teacher", "dataset": "other data", "rows": "other rows of the data"}
-        for key, value in store.record.items():
-            if found.get(key) != value:
-                cause = causes.get(key, f"another {key}")
-                raise InputError(
-                    f"teacher.states_path: {store.folder} holds states from {cause}; choose another folder"
-                )
+    if not (store.folder / STATES_RECORD).exists():
+        return
+    found = _record_in(store.folder)
+    causes = {"teacher": "another teacher", "dataset": "other data", "rows": "other rows of the data"}
+    for key, value in store.record.items():
+        if found.get(key) != value:
+            cause = causes.get(key, f"another {key}")
+            raise InputError(f"teacher.states_path: {store.folder} holds states from {cause}; choose another folder")
 
 
 def _begin(stores: list[Store], locks: ExitStack) -> list[tuple[Store, int]]:

@@ -1,4 +1,4 @@
-"""A study: a recipe with a `sweep` section -> its runs, and the teachers that they share."""
+"""Expands a recipe with a `sweep` section into its runs and the teachers that they share."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -71,12 +72,11 @@ class Study:
 
 
 def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Recipe]) -> Study:
-    """`fit` settles a recipe's layout."""
+    """Load a study and expand its sweep. `fit` chooses each recipe's parallel layout."""
     tree = load_tree(name, overrides)
     if "sweep" not in tree:
-        raise InputError(
-            f"sweep: {name} has none; add one, such as `sweep: {{seeds: [0, 1]}}`, or use `foresight train`"
-        )
+        example = "`sweep: {seeds: [0, 1]}`"
+        raise InputError(f"sweep: {name} has none; add one, such as {example}, or use `foresight train`")
     sweep = parse_section(Sweep, tree.pop("sweep"), "sweep")
     base = fit(from_tree(tree))
     path = with_data_path(base).data.path
@@ -104,7 +104,7 @@ def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
     budgets = [(f"unique{tokens or '-all'}", {"data": {"unique_tokens": tokens}}) for tokens in sweep.unique_tokens]
     seeds = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
     axes: list[Any] = [axis for axis in (variants, budgets, seeds) if axis]
-    if not 0 < bool(axes) * max(1, len(variants)) * max(1, len(budgets)) * max(1, len(seeds)) <= MAX_RUNS:
+    if not axes or prod(map(len, axes)) > MAX_RUNS:
         raise InputError(f"sweep: it must make 1 to {MAX_RUNS:,} runs; list objectives, seeds or unique_tokens")
     points = []
     for choice in product(*axes):
@@ -116,7 +116,7 @@ def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
 
 
 def _variant(name: str, changes: Any, already_on: list[str]) -> tuple[str, Tree]:
-    """With nothing under it, a name such as `a+b` means those objectives and no others."""
+    """Return a variant's name and changes. With none given, a name such as `a+b` means exactly those objectives."""
     if not re.fullmatch(r"\w[^/\0]*", name) or name in ("data", "slurm", "teachers"):
         raise InputError(f"sweep.objectives: {name!r} cannot name a run's folder; rename it")
     if changes in (None, ""):
@@ -128,7 +128,7 @@ def _variant(name: str, changes: Any, already_on: list[str]) -> tuple[str, Tree]
 
 
 def _shared_teacher(student: Recipe, base: Recipe) -> Recipe:
-    """Named by all that decides its weights. As in a single run, a length taken from the student is left out."""
+    """Return the teacher, named by a hash of all that decides its weights, less a length taken from the student."""
     teacher = teacher_recipe(student)
     decisive = teacher.model_dump(mode="json", exclude=FREE_KEYS, exclude_defaults=True)
     own_length = [student.teacher.train.get(key) for key in LENGTHS]
@@ -150,7 +150,7 @@ def train_study(runs: list[tuple[Recipe, Recipe | None]], train: Callable[[Recip
             if teacher and teacher.run_dir in failed:
                 raise InputError("its teacher failed")
             train(recipe)
-        except InputError as error:  # one diverged run is no reason to lose the night
+        except InputError as error:  # one diverged run should not stop the others
             print(f"error: {error}", file=sys.stderr)
             failed.append(recipe.run_dir)
     return failed

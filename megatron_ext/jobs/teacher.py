@@ -23,7 +23,7 @@ def teacher_recipe(student: Recipe) -> Recipe:
 
 
 def teacher_path(recipe: Recipe) -> Path | None:
-    """Where the teacher lies, unless the run trains its own. A branch has its parent's."""
+    """Return the teacher's path, or None if the run trains its own. A branch uses its parent's teacher."""
     if recipe.teacher.path or not recipe.branch_from:
         return Path(recipe.teacher.path) if recipe.teacher.path else None
     parent = RunDirectory.containing(Path(recipe.branch_from))
@@ -39,9 +39,8 @@ def trained_teacher(path: Path, pinned: str | None, key: str) -> Checkpoint:
                 return checkpoint
         raise InputError(f"{key}: {path} does not hold the teacher that this run began with; point teacher.path at it")
     if not folders:
-        raise InputError(
-            f"{key}: {path} has no checkpoint; name a run trained with data.reverse=true, such as RUN/teacher"
-        )
+        hint = "name a run trained with data.reverse=true, such as RUN/teacher"
+        raise InputError(f"{key}: {path} has no checkpoint; {hint}")
     checkpoint = Checkpoint.open(folders[-1])
     if not (checkpoint.finished or named):
         raise InputError(f"{key}: {path} has not finished training; wait, or name one of its checkpoints")
@@ -51,14 +50,11 @@ def trained_teacher(path: Path, pinned: str | None, key: str) -> Checkpoint:
 def check_trained_teacher(teacher: Checkpoint, student: Run) -> None:
     about, where = teacher.record.run, student.recipe.teacher.path or teacher.folder
     if not about.reverse:
-        raise InputError(
-            f"teacher.path: {where} was trained left to right; name a reverse model, such as RUN/teacher "
-            "or a run with data.reverse=true"
-        )
+        hint = "name a reverse model, such as RUN/teacher or a run with data.reverse=true"
+        raise InputError(f"teacher.path: {where} was trained left to right; {hint}")
     if about.tokenizer != student.tokenizer:
-        raise InputError(
-            f"teacher.path: {where} was trained with another tokenizer; name one that shares the student's"
-        )
+        hint = "name one that shares the student's"
+        raise InputError(f"teacher.path: {where} was trained with another tokenizer; {hint}")
     check_teacher_fits(about.model, student.recipe)
 
 

@@ -1,4 +1,4 @@
-"""This machine's devices, by the names that users give and read."""
+"""Names this machine's devices as users give and read them."""
 
 import torch
 
@@ -6,7 +6,7 @@ from data_pipeline.errors import InputError
 
 
 def chosen_devices(names: list[str]) -> list[str]:
-    """Without names, every GPU, or else the CPU."""
+    """Check and return the named devices. The default is every GPU, or else the CPU."""
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     if absent := set(names) - {"cpu", *gpus, *["cuda"] * bool(gpus)}:
         raise InputError(f"--device: there is no {min(absent)}; choose from {', '.join(['cpu', *gpus])}")

@@ -31,7 +31,7 @@ class RankError(InputError):
 
 
 class LocalRanks:
-    """The processes stay from one job to the next, so that a study pays for their imports once."""
+    """Keeps rank processes alive from one job to the next, so that a study pays for their imports once."""
 
     def __init__(self) -> None:
         self._ranks: list[tuple[subprocess.Popen[bytes], TextIO]] = []  # each with the pipe that brings its jobs
@@ -79,7 +79,7 @@ class LocalRanks:
         theirs, ours = os.pipe()
         # -P keeps a user's own `random.py` or `data_pipeline/` in the working directory out of the imports.
         command = [sys.executable, "-P", "-m", __name__, *map(str, (rank, theirs, os.getpid()))]
-        # The rank inherits this mask, which holds the signals back until it can take them.
+        # The rank inherits this mask, which blocks the signals until its handlers are installed.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*SIGNALS, signal.SIGINT))
         try:
             self._ranks.append((subprocess.Popen(command, env=environment, pass_fds=[theirs]), os.fdopen(ours, "w")))

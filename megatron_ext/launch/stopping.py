@@ -1,4 +1,4 @@
-"""A signal or a deadline, on any one rank, makes all ranks save the same step and stop."""
+"""Makes all ranks save the same step and stop when any one of them gets a signal or meets the deadline."""
 
 import signal
 import time
@@ -17,26 +17,26 @@ REASONS = ("", "train.max_minutes", *(each.name for each in SIGNALS))
 
 class StopRequest(Callback):
     def __init__(self, deadline: float | None = None) -> None:
-        """From here on, the signals no longer end this process. The deadline is in seconds since the epoch."""
+        """Catch the signals, so that they no longer end this process. `deadline` is in seconds since the epoch."""
         self.deadline, self._reason = deadline, ""
         for each in SIGNALS:
             signal.signal(each, self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # the launcher holds them back while a rank starts
 
     def reason(self, margin: float = 0) -> str:
-        """Empty if this rank sees none. `margin` is how long the next piece of work would take."""
+        """Return this rank's reason to stop, or an empty string. `margin` is how long the next work would take."""
         late = self.deadline is not None and time.time() + margin > self.deadline
         return self._reason or REASONS[late]
 
     def agreed(self, device: torch.device, margin: float = 0) -> str:
-        """Every rank must call this, and all get the same answer."""
+        """Return the reason to stop, the same on all ranks. Every rank must call this."""
         number = torch.tensor(REASONS.index(self.reason(margin)), device=device)
         if dist.get_world_size() > 1:
             dist.all_reduce(number, dist.ReduceOp.MAX)
         return REASONS[int(number)]
 
     def obey(self, device: torch.device) -> None:
-        """Every rank must call this, at a point where nothing is unsaved."""
+        """Raise `Stopped` if any rank has a reason to. Every rank must call this, when nothing is unsaved."""
         if reason := self.agreed(device):
             raise Stopped(f"Stopped on {reason}")
 

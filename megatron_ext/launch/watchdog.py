@@ -1,4 +1,4 @@
-"""Ends a rank that makes no progress, and shows where it stood."""
+"""Ends a rank that makes no progress, and prints its stack."""
 
 import faulthandler
 import os
@@ -31,7 +31,7 @@ class Watchdog(Callback):
 
     def reset(self) -> None:
         self._due = time.monotonic() + self.seconds
-        # For a rank that hangs while it holds the interpreter's lock, so that our thread cannot run.
+        # For a rank that hangs while it holds the GIL, so that our thread cannot run.
         faulthandler.dump_traceback_later(self.seconds + 2 * GRACE_SECONDS, exit=True, file=2)
 
     def before_step(self, trainer: Trainer) -> None:

@@ -1,4 +1,4 @@
-"""The processes of a job: how many, on what device, and how one of them joins the rest."""
+"""Decides how many ranks a job has and on what device, and joins them into a process group."""
 
 import os
 import subprocess
@@ -30,7 +30,7 @@ class RankInfo:
 
 
 def given_rank(environment: Mapping[str, str]) -> RankInfo | None:
-    """This process's place, if torchrun or srun started it as one rank of a job."""
+    """Return this process's rank, if torchrun or srun started it as one rank of a job."""
     if "RANK" in environment and "WORLD_SIZE" in environment:
         keys = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         rank, local_rank, size, per_node = (int(environment.get(key, 0)) for key in keys)
@@ -40,10 +40,8 @@ def given_rank(environment: Mapping[str, str]) -> RankInfo | None:
         return None
     hosts = ["scontrol", "show", "hostnames", environment["SLURM_STEP_NODELIST"]]
     host = environment.get("MASTER_ADDR") or subprocess.check_output(hosts, text=True).split()[0]
-    port = (
-        environment.get("MASTER_PORT")
-        or 20_000 + (16 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])) % 10_000
-    )
+    if not (port := environment.get("MASTER_PORT")):
+        port = str(20_000 + (16 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])) % 10_000)
     rank, local_rank = int(environment["SLURM_PROCID"]), int(environment["SLURM_LOCALID"])
     per_node = size // int(environment.get("SLURM_STEP_NUM_NODES", 1))
     return RankInfo(rank, local_rank, size, f"tcp://{host}:{port}", per_node)
