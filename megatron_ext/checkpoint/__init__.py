@@ -1,1 +1,1 @@
-"""Weights on disk: checkpoints, and Hugging Face folders in and out."""
+"""Saves and loads checkpoints, and imports and exports Hugging Face models."""

@@ -1,4 +1,4 @@
-"""Logical tensors stored as boxes in safetensors files, so that any layout can read what any other wrote."""
+"""Stores tensors as boxes (rectangular slices) in safetensors files, so any parallel layout can read any other's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ class Stored(BaseModel):
 
 
 def boxes_of(flat: Tensor, start: int, shape: Index, origin: Index) -> Iterator[tuple[Index, Tensor]]:
-    """ZeRO gives a rank a run of a shard's elements, from `start`. Yield it as views, each with its logical offset.
+    """Split a ZeRO partition, a shard's flat elements from `start`, into views with their offsets in the full tensor.
 
     The shard has `shape` and lies at `origin`. A matrix gives three at most: part of a row, rows, part of a row.
     """
@@ -51,7 +51,7 @@ def boxes_of(flat: Tensor, start: int, shape: Index, origin: Index) -> Iterator[
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    """With the permissions of any other new file: safetensors would leave it readable by its owner alone."""
+    """Write a safetensors file with the usual permissions; the library would leave it readable by its owner alone."""
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, metadata)
@@ -65,7 +65,7 @@ class TensorFiles:
 
     @classmethod
     def whole(cls, folder: Path, files: Sequence[str]) -> "TensorFiles":
-        """Files in which each tensor is one box, under its own name."""
+        """Open files in which each tensor is one box, under its own name."""
         reader = cls(folder, {})
         for file in files:
             for key in reader._open(file).keys():  # noqa: SIM118
@@ -82,8 +82,7 @@ class TensorFiles:
 
     def dtype(self, name: str) -> torch.dtype:
         box = self.tensors[name].boxes[0]
-        corner: Tensor = self._open(box.file).get_slice(box.key)[:1]
-        return corner.dtype
+        return self._open(box.file).get_slice(box.key)[:1].dtype
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         whole = torch.empty(self.tensors[name].shape, dtype=dtype)
@@ -98,10 +97,8 @@ class TensorFiles:
             starts = [max(ours, theirs) for ours, theirs in zip(offset, box.offset, strict=True)]
             stops = [min(a + m, b + n) for a, m, b, n in zip(offset, target.shape, box.offset, box.shape, strict=True)]
             if all(start < stop for start, stop in zip(starts, stops, strict=True)):
-                file = self._open(box.file)
-                part = (
-                    file.get_slice(box.key)[_slices(starts, stops, box.offset)] if starts else file.get_tensor(box.key)
-                )
+                file, overlap = self._open(box.file), _slices(starts, stops, box.offset)
+                part = file.get_slice(box.key)[overlap] if starts else file.get_tensor(box.key)
                 target[_slices(starts, stops, offset)] = part
                 filled += part.numel()
         if filled != target.numel():

@@ -1,10 +1,9 @@
-"""A checkpoint -> a folder that transformers loads as a plain Llama, with the auxiliary heads beside it."""
+"""Exports a checkpoint as a folder that transformers loads as a plain Llama, with the auxiliary heads beside it."""
 
 import json
 import math
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,41 +23,35 @@ FILE_BYTES = 5 * 10**9  # also the most that an export holds in memory
 
 
 def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_bytes: int = FILE_BYTES) -> None:
-    run, tensors = checkpoint.record.run, checkpoint.tensors()
+    run, step, tensors = checkpoint.record.run, checkpoint.record.step, checkpoint.tensors()
     dtype = dtype or run.export_dtype
     tokenizer = tokenizer_of(checkpoint)
     names = [key.removeprefix(WEIGHT) for key in tensors.tensors if key.startswith(WEIGHT)]
     heads = [name for name in names if name.startswith("objectives.")]
+    backbone = [name for name in names if name not in heads]
     special = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
     config = to_hugging_face(run.model) | special | {"max_position_embeddings": run.seq_len, "torch_dtype": dtype}
-    about = {
-        "checkpoint": checkpoint.id,
-        "step": checkpoint.record.step,
-        "reverse": run.reverse,
-        "objectives": run.objectives,
-    }
+    about = {"checkpoint": checkpoint.id, "step": step, "reverse": run.reverse, "objectives": run.objectives}
 
     with new_folder(out) as draft:
-        _write_backbone(
-            tensors, [name for name in names if name not in heads], draft, getattr(torch, dtype), file_bytes
-        )
+        _write_backbone(tensors, backbone, draft, getattr(torch, dtype), file_bytes)
         if heads:
             _copy_tensors(tensors, heads, draft / HEADS, torch.float32)
             if (frequent := checkpoint.run.tokenizer / FREQUENT).exists():
                 shutil.copyfile(frequent, draft / FREQUENT)
         tokenizer.save(draft, run.adds_bos)
         for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
-            _write_json(draft / name, content)
+            (draft / name).write_text(json.dumps(content, indent=2))
 
 
 def is_exported(checkpoint: Checkpoint) -> bool:
-    """Whether its run's `hf` folder holds it."""
+    """Return whether the run's `hf` folder holds this checkpoint."""
     about = checkpoint.run.export / ABOUT
     return about.is_file() and json.loads(about.read_bytes())["checkpoint"] == checkpoint.id
 
 
 def export_run(run: RunDirectory) -> Checkpoint:
-    """Make the run's `hf` folder hold its latest checkpoint. An older export goes only once the new one is whole."""
+    """Export the run's latest checkpoint to its `hf` folder. An older export is removed only after that succeeds."""
     checkpoint, out = Checkpoint.latest(run.path), run.export
     if is_exported(checkpoint):
         return checkpoint
@@ -93,12 +86,9 @@ def _write_backbone(tensors: TensorFiles, names: list[str], folder: Path, dtype:
     for file, group in split.filename_to_tensors.items():
         _copy_tensors(tensors, group, folder / file, dtype)
     # Even for one file: a loader that finds no index may take every safetensors file, the heads too.
-    _write_json(folder / WEIGHTS_INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+    index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+    (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
 
 
 def _copy_tensors(tensors: TensorFiles, names: list[str], path: Path, dtype: torch.dtype) -> None:
     write_tensors({name: tensors.read(WEIGHT + name, dtype) for name in names}, path, metadata={"format": "pt"})
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2))

@@ -1,4 +1,4 @@
-"""Hugging Face's description of a Llama, in both directions, and where its files are."""
+"""Converts Llama configs to and from Hugging Face's format, and finds a model's files."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ def to_hugging_face(config: LlamaConfig) -> dict[str, Any]:
 
 
 def locate(source: str, *patterns: str) -> Path:
-    """The folder of a local model, or of a hub model with the matching files downloaded."""
+    """Return the folder of a local model, or of a hub model after downloading the files that match `patterns`."""
     from huggingface_hub import snapshot_download
 
     if (local := Path(source).expanduser()).is_dir():

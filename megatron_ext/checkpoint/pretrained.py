@@ -34,10 +34,8 @@ class Imported:
 def check_import(source: str, dataset: Dataset) -> Imported:
     folder = locate(source, "config.json", "model*.safetensors", WEIGHTS_INDEX, "tokenizer*", "special_tokens_map.json")
     config, tokenizer = read_config(str(folder)), dataset.manifest.tokenizer
-    has_tokenizer = any(folder.glob("tokenizer.*"))
-    if tokenizer.vocab_size > config.vocab_size or (
-        has_tokenizer and load_tokenizer(str(folder)).fingerprint != tokenizer.fingerprint
-    ):
+    too_large, has_tokenizer = tokenizer.vocab_size > config.vocab_size, any(folder.glob("tokenizer.*"))
+    if too_large or (has_tokenizer and load_tokenizer(str(folder)).fingerprint != tokenizer.fingerprint):
         raise InputError(
             f"dataset {dataset.location} was made with another tokenizer than {source} has; "
             f"prepare it with --tokenizer {source}"
@@ -59,8 +57,8 @@ def open_weights(folder: Path) -> TensorFiles:
     try:
         if (folder / WEIGHTS).exists():
             return TensorFiles.whole(folder, [WEIGHTS])
-        files = sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
-        return TensorFiles.whole(folder, files)
+        weight_map = json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"]
+        return TensorFiles.whole(folder, sorted(set(weight_map.values())))
     except (OSError, SafetensorError) as error:
         raise InputError(f"{folder} has no whole set of safetensors weights ({error})") from None
 

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a run can go on from."""
+"""Finds the checkpoint that a run can resume from."""
 
 import shutil
 import sys
@@ -12,7 +12,7 @@ from .store import Checkpoint, DamagedError
 
 
 def newest_whole(run: RunDirectory, contents: bool) -> tuple[Checkpoint | None, dict[Path, DamagedError]]:
-    """Also the damaged ones after it. None only for a run that never had a checkpoint. This changes nothing."""
+    """Return the newest intact checkpoint (None if the run never had one) and any newer damaged ones. Read-only."""
     damaged: dict[Path, DamagedError] = {}
     for folder in reversed(run.checkpoint_folders()):
         try:
@@ -31,14 +31,13 @@ def newest_whole(run: RunDirectory, contents: bool) -> tuple[Checkpoint | None, 
 
 
 def recover(run: RunDirectory) -> Checkpoint | None:
-    """For the holder of the run's lock. Damaged checkpoints are set aside, since their steps will be saved again."""
+    """Return the checkpoint to resume from, and set damaged ones aside to be saved again. Hold the run's lock."""
     for draft in run.checkpoints.glob(".step-*.partial"):
         shutil.rmtree(draft)
     checkpoint, damaged = newest_whole(run, contents=True)
     for folder, error in damaged.items():
         assert checkpoint is not None
         aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
-        print(
-            f"WARNING: {error}. It is now {aside.name}; falling back to step {checkpoint.record.step}.", file=sys.stderr
-        )
+        step = checkpoint.record.step
+        print(f"WARNING: {error}. It is now {aside.name}; falling back to step {step}.", file=sys.stderr)
     return checkpoint

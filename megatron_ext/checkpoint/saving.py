@@ -1,6 +1,6 @@
-"""Every rank writes its own pieces while training goes on, and rank 0 then publishes the folder by one rename.
+"""Saves checkpoints in the background: every rank writes its own shards, then rank 0 publishes them by one rename.
 
-The ranks' writers meet only through the folder, so they need no collective beside those of training.
+The writers synchronize only through the folder, so they add no collective to those of training.
 """
 
 import json
@@ -27,7 +27,7 @@ from .waiting import waits
 
 @dataclass(frozen=True)
 class TensorShard:
-    """A view of part of a logical tensor."""
+    """Holds a view of part of a full tensor, and its offset there."""
 
     name: str
     full_shape: Index
@@ -36,7 +36,7 @@ class TensorShard:
 
 
 class CheckpointSaver:
-    """Every rank makes the same calls. One checkpoint at most is under way."""
+    """Writes one checkpoint at a time, on a thread. Every rank must make the same calls."""
 
     def __init__(self, run: RunDirectory, rank: int, ranks: int, then: Callable[[], None]) -> None:
         """Rank 0 calls `then` after it has published a checkpoint."""
@@ -45,7 +45,7 @@ class CheckpointSaver:
         self._error: Exception | None = None
 
     def start(self, record: CheckpointMetadata, shards: Iterable[TensorShard]) -> None:
-        """Returns as soon as the pieces are copied to host memory. The record's `files` are filled in later."""
+        """Copy the shards to host memory and start writing them. The record's `files` are filled in later."""
         self.wait()
         file = f"rank-{self.rank:05}.safetensors"
         tensors, listing = {}, []
@@ -63,7 +63,7 @@ class CheckpointSaver:
             raise self._error
 
     def wait(self) -> None:
-        """Until this rank's file is written or, on rank 0, until the checkpoint is published."""
+        """Wait until this rank's file is written or, on rank 0, until the checkpoint is published."""
         if self._writer is not None:
             self._writer.join()
         self.check()
@@ -81,9 +81,8 @@ class CheckpointSaver:
                 publish(self.run, record.model_copy(update={"files": self._join(draft)}))
                 self.then()
         except (OSError, SafetensorError) as error:
-            self._error = InputError(
-                f"the checkpoint of step {record.step} cannot be written ({error}); earlier ones are whole"
-            )
+            message = f"the checkpoint of step {record.step} cannot be written ({error}); earlier ones are whole"
+            self._error = InputError(message)
         except Exception as error:
             self._error = error
 
@@ -114,7 +113,7 @@ def publish(run: RunDirectory, record: CheckpointMetadata) -> None:
 
 
 def prune(run: RunDirectory, retention: Checkpointing, evaluation: Evaluation) -> None:
-    """Only whole checkpoints count towards `keep`. One that ended the run stays: it may be some student's teacher."""
+    """Delete old checkpoints. Only intact ones count towards `keep`; a final one stays, as it may be a teacher."""
     for checkpoint in whole_checkpoints(run)[: -retention.keep]:
         step = checkpoint.record.step
         milestone = retention.keep_every and step % retention.keep_every == 0

@@ -1,4 +1,4 @@
-"""A checkpoint folder: what it says about itself, and how it is found and read. docs/formats.md has the format."""
+"""Finds and reads checkpoint folders and their metadata. docs/formats.md describes the format."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ READERS = 16
 
 
 class RunDescription(BaseModel):
-    """The run that a checkpoint belongs to."""
+    """Describes the run that a checkpoint belongs to."""
 
     model: LlamaConfig
     seq_len: int
@@ -80,7 +80,7 @@ class Checkpoint:
 
     @classmethod
     def latest(cls, path: Path) -> "Checkpoint":
-        """`path` is a run, or one of its checkpoints."""
+        """Open the newest checkpoint of the run at `path`, or `path` itself if it is a checkpoint."""
         if (path / RECORD).exists():
             return cls.open(path)
         if not (folders := RunDirectory(path).checkpoint_folders()):
@@ -100,7 +100,7 @@ class Checkpoint:
         return self.record.step == self.record.run.last_step
 
     def verify(self) -> None:
-        """`open` checks the files' sizes, and this their contents."""
+        """Check the files' contents against their checksums; `open` checks only their sizes."""
         files = self.record.files
         with ThreadPoolExecutor(READERS) as threads:
             for name, found in zip(files, threads.map(FileInfo.of, map(self.folder.joinpath, files)), strict=True):
@@ -124,7 +124,7 @@ def whole_checkpoints(run: RunDirectory) -> list[Checkpoint]:
 
 
 class DamagedError(InputError):
-    pass
+    """A checkpoint's files are missing, truncated or corrupt."""
 
 
 def load_weights(module: nn.Module, files: TensorFiles, prefix: str) -> None:

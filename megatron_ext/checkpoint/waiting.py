@@ -1,4 +1,4 @@
-"""The checkpoints that a recipe chose for evaluation. They are not cleaned up until that is done."""
+"""Tracks the checkpoints that a recipe chose for evaluation. They are not pruned until they are evaluated."""
 
 from pathlib import Path
 

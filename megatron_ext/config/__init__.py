@@ -1,1 +1,1 @@
-"""Recipes: their keys, and how files and overrides become one."""
+"""Defines a recipe's keys, and builds a recipe from files and overrides."""

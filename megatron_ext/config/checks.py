@@ -1,4 +1,4 @@
-"""What no single key shows: combinations that cannot run."""
+"""Rejects combinations of recipe keys that cannot run."""
 
 from data_pipeline.errors import InputError
 
@@ -31,11 +31,9 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("data.testbed: it replaces data.prepare; set only one of them")
     if not (data.path or data.mixture or data.prepare or data.testbed):
         raise InputError("data.path: it is missing; set it to a folder from `foresight data prepare`")
-    for key, every in (
-        ("checkpoint.keep_every", recipe.checkpoint.keep_every),
-        ("evaluation.every", recipe.evaluation.every),
-    ):
-        if every and (not recipe.checkpoint.every or every % recipe.checkpoint.every):
+    saves = recipe.checkpoint
+    for key, every in (("checkpoint.keep_every", saves.keep_every), ("evaluation.every", recipe.evaluation.every)):
+        if every and (not saves.every or every % saves.every):
             raise InputError(f"{key}: {every} is not a multiple of checkpoint.every; change one")
     if recipe.evaluation.tasks and data.reverse:
         raise InputError("evaluation.tasks: a reverse model cannot be evaluated; set it to []")
@@ -58,17 +56,15 @@ def _check_pipeline(recipe: Recipe) -> None:
     layout, layers, train = recipe.parallel, recipe.model.layers, recipe.train
     stages = layout.pipeline.stages
     if layout.zero > 1 and stages > 1:
-        raise InputError(
-            f"parallel.zero: level {layout.zero} does not run under a pipeline; use 1, or parallel.pp=1 with 1f1b"
-        )
+        advice = "use 1, or parallel.pp=1 with 1f1b"
+        raise InputError(f"parallel.zero: level {layout.zero} does not run under a pipeline; {advice}")
     if stages > layers:
         most = layers * layout.pp // stages
         advice = f"use {most} or fewer" if most else "use parallel.schedule=1f1b"
         raise InputError(f"parallel.pp: {stages} stages are more than model.layers; {advice}")
     if layout.split is not None and (len(layout.split), sum(layout.split)) != (stages, layers):
-        raise InputError(
-            f"parallel.split: it must be {stages} numbers, one for each stage, that add up to {layers} layers"
-        )
+        expected = f"{stages} numbers, one for each stage, that add up to {layers} layers"
+        raise InputError(f"parallel.split: it must be {expected}")
     if layout.pipeline.v_shaped and train.global_batch < (least := stages * layout.replicas * train.micro_batch):
         raise InputError(
             f"train.global_batch: DualPipeV needs 2 x pp micro-batches for each replica, so {least} rows; "
@@ -86,11 +82,11 @@ def check_row_length(recipe: Recipe, seq_len: int) -> None:
         "model.ffn_dim / tp": model.ffn_dim / tp,
         "the width of a rank's key-value heads": model.kv_heads * model.head_size / tp,
     }
-    for what, size in sizes.items() if recipe.train.precision == "fp8" and recipe.parallel.device != "cpu" else ():
-        if size % FP8_MULTIPLE:
-            raise InputError(
-                f"train.precision: fp8 needs multiples of 16, and {what} is {size:g}; change it, or use bf16"
-            )
+    fp8_on_gpu = recipe.train.precision == "fp8" and recipe.parallel.device != "cpu"
+    for what, size in sizes.items():
+        if fp8_on_gpu and size % FP8_MULTIPLE:
+            advice = "change it, or use bf16"
+            raise InputError(f"train.precision: fp8 needs multiples of 16, and {what} is {size:g}; {advice}")
 
 
 def check_tensor_split(shape: TransformerConfig, tp: int, whose: str = "model") -> None:
@@ -112,7 +108,7 @@ def _check_shape(shape: TransformerConfig) -> None:
 
 
 def _check_teacher_keys(recipe: Recipe) -> None:
-    """Check them even where no teacher will be trained, so that a misspelt key never passes."""
+    """Check the `teacher` keys even where no teacher will be trained, so that a misspelt key never passes."""
     for section in TEACHER_SECTIONS:
         known = list(type(getattr(recipe, section)).model_fields)
         for key in getattr(recipe.teacher, section):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PipelineLayout:
-    """One rank's place in the pipeline. A V-shaped one, as DualPipeV's is, passes every rank twice: out and back."""
+    """Locates a rank in the pipeline. A V-shaped pipeline (DualPipeV) passes every rank twice: out and back."""
 
     rank: int = 0
     ranks: int = 1

@@ -1,4 +1,4 @@
-"""A recipe's name and overrides -> a checked `Recipe`. Every refusal is one line that starts with the key."""
+"""Loads a checked `Recipe` from a name and overrides. Every error is one line that starts with the key."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -18,7 +18,7 @@ def load_tree(name: str, overrides: Sequence[str] = ()) -> Tree:
 
 
 def to_yaml(recipe: Recipe) -> str:
-    """A recipe that means the same whatever becomes of the files that it extended."""
+    """Return the full recipe as YAML that no longer depends on the files that it extended."""
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 

@@ -1,4 +1,4 @@
-"""Recipe files and overrides -> one tree of keys, later layers over earlier ones."""
+"""Merges recipe files and overrides into one tree of keys, later layers over earlier ones."""
 
 import re
 from collections.abc import Iterator

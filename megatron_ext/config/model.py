@@ -1,4 +1,4 @@
-"""The shape of a Llama, and the choices that change how fast it runs but not what it computes."""
+"""Defines the shape of a Llama, and the options that change its speed but not what it computes."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from .section import Positive, Section, Size
 
 
 class RopeScaling(Section):
-    """Llama 3.1's stretching of the slow frequencies."""
+    """Configures Llama 3.1's scaling of the low RoPE frequencies."""
 
     factor: Positive
     low_freq_factor: Positive
@@ -34,7 +34,7 @@ class TransformerConfig(Section):
 
     @property
     def layer_products(self) -> int:
-        """Multiply-adds that one layer's matrices take for one token."""
+        """Return the multiply-adds of one layer's weight matmuls for one token."""
         return self.dim * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn_dim)
 
     def sized(self, vocab_size: int) -> "LlamaConfig":

@@ -1,4 +1,4 @@
-"""Every key of a recipe. docs/recipes.md describes them."""
+"""Defines every key of a recipe. docs/recipes.md describes them."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -59,7 +59,7 @@ class Data(Section):
     @field_validator("testbed", mode="before")
     @classmethod
     def _chosen_by_name(cls, given: Any) -> Any:
-        """The union would do this too, but its errors put the name among the keys."""
+        """Validate the testbed that `name` selects. The union would too, but its errors put the name among the keys."""
         if not isinstance(given, dict):
             return given
         if (kind := BY_NAME.get(str(given.get("name")))) is None:
@@ -88,7 +88,7 @@ class Parallel(Section):
 
     @property
     def pipeline(self) -> PipelineLayout:
-        """The first pipeline rank's."""
+        """Return the layout of the first pipeline rank."""
         return PipelineLayout(0, self.pp, self.schedule == "dualpipev")
 
     @property
@@ -150,7 +150,7 @@ class Wandb(Section):
 
 
 class Evaluation(Section):
-    """Also the options of `foresight eval`."""
+    """Configures evaluation during a run, and holds the options of `foresight eval`."""
 
     tasks: list[str] = []
     every: Count = 0  # by default only the last step
@@ -182,7 +182,7 @@ class Teacher(Section):
     layer: Size | None = None
     states: Literal["online", "stored"] = "online"
     states_path: Location | None = None
-    # Stage 1's recipe is the student's with these changes.
+    # The teacher phase's recipe is the student's with these changes.
     seed: Count | None = None
     model: dict[str, Any] = {}
     data: dict[str, Any] = {}
@@ -211,6 +211,5 @@ class Recipe(Section):
 
     def changed(self, **sections: dict[str, Any]) -> "Recipe":
         """Return a copy with other values for some keys of these sections. They are not checked."""
-        return self.model_copy(
-            update={name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
-        )
+        update = {name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        return self.model_copy(update=update)

@@ -1,4 +1,4 @@
-"""The base of every part of a recipe, and the types that they share."""
+"""Defines the base class of a recipe's sections, and the value types that they share."""
 
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
@@ -34,7 +34,7 @@ class Section(BaseModel):
 
 
 def _whole_number(value: Any) -> Any:
-    """Let `5e10` be an integer."""
+    """Convert text such as `5e10` to an integer."""
     try:
         number = Decimal(value) if isinstance(value, str) else None
     except InvalidOperation:

@@ -35,7 +35,7 @@ def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
 
 @contextmanager
 def about_teacher() -> Iterator[None]:
-    """Point a refusal's key at the `teacher` section."""
+    """Prefix an InputError's key with the `teacher` section."""
     try:
         yield
     except InputError as error:
@@ -54,13 +54,11 @@ def teacher_shape(student: Recipe) -> Model:
 
 
 def _fit_layout(tree: Tree, student: Recipe) -> None:
-    """A teacher too shallow for the student's pipeline spends those ranks on data parallelism."""
+    """Fit the parallel layout to the teacher: pipeline ranks that it is too shallow for go to data parallelism."""
     plain = parse_section(Recipe, tree)
     layout, given = plain.parallel, student.teacher.parallel
-    pp = layout.pp
-    if "schedule" not in given and (
-        layout.pipeline.stages > plain.model.layers or "global_batch" in student.teacher.train
-    ):
+    pp, too_shallow = layout.pp, layout.pipeline.stages > plain.model.layers
+    if "schedule" not in given and (too_shallow or "global_batch" in student.teacher.train):
         tree["parallel"]["schedule"] = "1f1b"
     if "pp" not in given:
         pp = max(n for n in range(1, pp + 1) if pp % n == 0 and n <= plain.model.layers)

@@ -1,4 +1,4 @@
-"""What libraries print that a user can do nothing about."""
+"""Silences library warnings that a user can do nothing about."""
 
 import logging
 import warnings

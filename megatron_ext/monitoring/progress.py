@@ -1,9 +1,10 @@
-"""What the user sees while a run goes on: a bar on a terminal, plain lines anywhere else."""
+"""Shows a run's progress: a bar on a terminal, plain lines anywhere else."""
 
 import re
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from tqdm import tqdm
 
@@ -30,15 +31,9 @@ class Progress:
         self.bar = None
         if sys.stdout.isatty():
             layout = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {remaining} left{postfix}"
-            self.bar = tqdm(
-                desc=label,
-                initial=first_step - 1,
-                total=last_step,
-                file=sys.stdout,
-                bar_format=layout,
-                dynamic_ncols=True,
-            )
-            self.losses = tqdm(file=sys.stdout, bar_format="  {desc}", dynamic_ncols=True, leave=False)
+            line = partial(tqdm, file=sys.stdout, dynamic_ncols=True)
+            self.bar = line(desc=label, initial=first_step - 1, total=last_step, bar_format=layout)
+            self.losses = line(bar_format="  {desc}", leave=False)
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
         speed, losses = f"{metrics['tokens_per_second']:,.0f} tok/s", _losses(metrics, "")

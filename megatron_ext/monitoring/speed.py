@@ -1,4 +1,4 @@
-"""How fast a run goes: the speed figures of each step, and the profiler."""
+"""Measures each step's throughput, MFU and peak memory, and runs the profiler."""
 
 import resource
 import time
@@ -40,7 +40,7 @@ class SpeedMonitor:
         return figures | ({"speed/mfu": tflops / self.speed.peak_tflops} if self.speed.peak_tflops else {})
 
     def _peak_bytes(self) -> int:
-        """On the fullest rank: of tensors on a GPU since the step before, or of a whole CPU process so far."""
+        """Return the peak over all ranks: of GPU tensors since the last step, or of a whole CPU process so far."""
         device = self.mesh.device
         if device.type == "cuda":
             peak = torch.tensor(torch.cuda.max_memory_allocated(device), device=device)

@@ -6,7 +6,6 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from data_pipeline.atomic import write_file
@@ -21,17 +20,13 @@ SCORES_SECONDS = 60
 
 
 class WandbLogger:
-    """`wandb/run.json` holds the wandb run's id, and the last step and the scores that it is known to have."""
+    """Logs to one wandb run. `wandb/run.json` holds its id, and the last step and the scores known to be sent."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.settings, self.config, self.run = (
-            recipe.wandb,
-            recipe.model_dump(mode="json"),
-            RunDirectory(recipe.run_dir),
-        )
-        metrics = self.run.metrics
+        self.settings, self.config = recipe.wandb, recipe.model_dump(mode="json")
+        self.run = RunDirectory(recipe.run_dir)
         self._lines: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(metrics, metrics.stat().st_size), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(self.run.metrics.stat().st_size,), daemon=True)
         self._thread.start()
 
     def log(self, line: Mapping[str, Any]) -> None:
@@ -42,14 +37,14 @@ class WandbLogger:
         self._lines.put(None)
         self._thread.join(CLOSE_SECONDS)
 
-    def _run(self, metrics: Path, earlier_bytes: int) -> None:
+    def _run(self, earlier_bytes: int) -> None:
         try:
-            self._send(metrics, earlier_bytes)
+            self._send(earlier_bytes)
         except Exception as error:
             cause = " ".join(str(error).split())[:300]
             warn(f"wandb failed ({cause}). Training goes on; the next start catches up.")
 
-    def _send(self, metrics: Path, earlier_bytes: int) -> None:
+    def _send(self, earlier_bytes: int) -> None:
         import wandb
 
         settings, record = self.settings, self.run.wandb / "run.json"
@@ -76,7 +71,7 @@ class WandbLogger:
         # wandb drops a line whose own step is not past the last, as after a rollback. So ours is a plain metric.
         run.define_metric("*", step_metric="step")
         run.define_metric("eval/*", step_metric="eval/step")
-        with metrics.open("rb") as file:
+        with self.run.metrics.open("rb") as file:
             while file.tell() < earlier_bytes:
                 if (earlier := json.loads(file.readline()))["step"] > state["step"]:
                     run.log(earlier)
@@ -96,12 +91,12 @@ class WandbLogger:
         for file in sorted(self.run.scores.glob(f"*/*/{SCORE}")):
             if file.parent.name not in state["scores"]:
                 score = json.loads(file.read_bytes())
-                task = score["task"] + (f"/T{heat:g}" if (heat := score["settings"].get("temperature")) else "")
+                task = score["task"] + (f"/T{temp:g}" if (temp := score["settings"].get("temperature")) else "")
                 run.log({"eval/step": score["step"], **{f"eval/{task}/{k}": v for k, v in score["metrics"].items()}})
                 state["scores"].append(file.parent.name)
 
 
 def catch_up(recipe: Recipe) -> None:
-    """For the holder of the run's lock, after training: send the scores that came later."""
+    """Send the scores that arrived after training ended. The caller must hold the run's lock."""
     if recipe.wandb.project:
         WandbLogger(recipe).close()

@@ -21,15 +21,10 @@ RECORD = "checkpoint.json"  # in a checkpoint's folder
 class RunDirectory:
     def __init__(self, path: Path | str) -> None:
         self.path = path = Path(path)
-        self.recipe_file, self.metrics, self.tokenizer = (
-            path / "recipe.yaml",
-            path / "metrics.jsonl",
-            path / "tokenizer",
-        )
+        self.recipe_file, self.metrics = path / "recipe.yaml", path / "metrics.jsonl"
+        self.tokenizer, self.data, self.slurm = path / "tokenizer", path / "data", path / "slurm"
         self.checkpoints, self.export, self.scores = path / "checkpoints", path / "hf", path / "eval"
-        self.data, self.slurm, self.wandb, self.profile = (
-            path / name for name in ("data", "slurm", "wandb", "profile")
-        )
+        self.wandb, self.profile = path / "wandb", path / "profile"
         self.saved_mark = path / ".saved"  # it has had a checkpoint
         self.stopped_mark = path / ".stopped"  # tells a batch script what srun's status cannot: that the ranks saved
 
@@ -56,7 +51,7 @@ class RunDirectory:
         return self.checkpoints / f".{self.checkpoint(step).name}.partial"
 
     def checkpoint_folders(self) -> list[Path]:
-        """List them, oldest first. A folder gets such a name only when it is complete."""
+        """List the checkpoint folders, oldest first. A folder gets such a name only when it is complete."""
         return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8))
 
     def stored_keys(self) -> Tree:

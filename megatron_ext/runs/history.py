@@ -22,7 +22,7 @@ def read_history(file: Path, containing: bytes = b"") -> Iterator[dict[str, Any]
 
 
 def drop_steps_after(path: Path, step: int) -> None:
-    """Those steps will be taken again. A kill may also have left half a line."""
+    """Drop the lines after `step`, since those steps run again, and any half line that a kill left."""
     if path.exists():
         with path.open("r+b") as file:
             kept = 0

@@ -10,9 +10,8 @@ from .migrations import added_keys
 
 # A resumed run may change these.
 FREE_KEYS: dict[str, Any] = {
-    **dict.fromkeys(
-        ("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint", "evaluation", "wandb"), True
-    ),
+    **dict.fromkeys(("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint"), True),
+    **dict.fromkeys(("evaluation", "wandb"), True),
     "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
     "data": {"path", "mixture", "prepare", "testbed", "cache_dir", "cache_limit"},
     "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},

@@ -1,1 +1,1 @@
-"""The two-stage job, from checking a recipe to the last step."""
+"""Runs one phase of training, from the resolved recipe to the last step."""

@@ -1,4 +1,4 @@
-"""Rows for one replica: its first rank reads them, and the others get them from it."""
+"""Loads one replica's batches: its first rank reads the rows and sends them to the others."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -31,7 +31,7 @@ class BatchLoader:
         self._next: tuple[int, Future[list[Tensor]]] | None = None
 
     def train(self, step: int) -> MicroBatches:
-        """The next step's rows are read, and copied to the device, while this one runs."""
+        """Return this step's micro-batches. The next step's rows are read and copied to the device meanwhile."""
         if (loader := self.loader) is None:
             return self._share(None)
         ready = self._next[1].result() if self._next and self._next[0] == step else self._on_device(loader.train(step))

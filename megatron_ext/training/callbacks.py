@@ -1,4 +1,4 @@
-"""Gives every run its speed figures, its metrics, its output and its checkpoints."""
+"""Defines the callbacks that every run has: speed, metrics, console output and checkpoints."""
 
 import json
 import math
@@ -37,7 +37,7 @@ class SpeedCallback(Callback):
 
 
 class MetricsCallback(Callback):
-    """On rank 0, it writes the run's recipe, its tokenizer and its metrics, and sends those to wandb."""
+    """Writes the run's recipe, tokenizer and metrics, and sends the metrics to wandb. It runs on rank 0."""
 
     def __init__(self, run: Run, resumed_step: int) -> None:
         directory, self.order = run.directory, run.order()
@@ -65,7 +65,7 @@ class MetricsCallback(Callback):
 
 
 class ConsoleCallback(Callback):
-    """On rank 0, it says what the phase is, and shows its progress."""
+    """Prints a summary of the phase and shows its progress. It runs on rank 0."""
 
     def __init__(self, run: Run, label: str, resumed_step: int) -> None:
         self.run, self.label, self.step = run, label, resumed_step
@@ -88,8 +88,7 @@ class ConsoleCallback(Callback):
     def on_start(self, trainer: Trainer) -> None:
         speed, split = trainer.speed, [len(layers) for layers in trainer.stage.split.student]
         chosen = f"attention by {speed.attention}, losses by {speed.losses}, AdamW by {speed.optimizer}"
-        stages = f"; layers by stage {split}" * (len(split) > 1)
-        say(f"{self.label}: {chosen}{stages}")
+        say(f"{self.label}: {chosen}" + f"; layers by stage {split}" * (len(split) > 1))
         self.progress = Progress(self.label, self.step + 1, self.run.last_step)
 
     def log(self, trainer: Trainer, metrics: Metrics) -> None:
@@ -112,13 +111,12 @@ class ConsoleCallback(Callback):
 
 
 class CheckpointCallback(Callback):
-    """It must come after any callback that stops the run. The files are written while training goes on."""
+    """Saves checkpoints in the background. It must come after any callback that stops the run."""
 
     def __init__(self, run: RunDirectory, config: Checkpointing, evaluation: Evaluation) -> None:
         self.run, self.every = run, config.every
-        self.saver = CheckpointSaver(
-            run, dist.get_rank(), dist.get_world_size(), partial(prune, run, config, evaluation)
-        )
+        prune_old = partial(prune, run, config, evaluation)
+        self.saver = CheckpointSaver(run, dist.get_rank(), dist.get_world_size(), prune_old)
 
     def before_step(self, trainer: Trainer) -> None:
         self.saver.check()
@@ -130,7 +128,7 @@ class CheckpointCallback(Callback):
             self.saver.start(trainer.metadata(), trainer.shards())
 
     def on_end(self, trainer: Trainer) -> None:
-        """Once this returns, on any rank, the last checkpoint is published."""
+        """Wait, on every rank, until the last checkpoint is published."""
         if not trainer.step:  # a run of no steps
             self.end_step(trainer)
         self.saver.wait()

@@ -1,4 +1,4 @@
-"""One training run, fully resolved: a recipe together with the data that it was checked against."""
+"""Resolves a training run: a recipe together with the data that it was checked against."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -68,16 +68,15 @@ class Run:
         return experiment_of(self.recipe, self.mixture)
 
     def description(self, teacher: Checkpoint | None) -> RunDescription:
-        dtype = str(self.dtype).removeprefix("torch.")
-        untouched = self.imported and (self.recipe.model.frozen or not self.last_step)
+        untrained_import = self.imported if self.recipe.model.frozen or not self.last_step else None
         return RunDescription(
             model=self.model,
             seq_len=max(self.mixture.seq_len, self.imported.context if self.imported else 0),
             tokenizer=self.tokenizer,
             reverse=self.recipe.data.reverse,
             last_step=self.last_step,
-            export_dtype=self.imported.dtype if self.imported and untouched else dtype,
-            adds_bos=self.imported.adds_bos if self.imported and untouched else True,
+            export_dtype=untrained_import.dtype if untrained_import else str(self.dtype).removeprefix("torch."),
+            adds_bos=untrained_import.adds_bos if untrained_import else True,
             objectives=self.recipe.objectives,
             teacher=teacher.id if teacher else None,
             experiment=self.experiment(),
@@ -92,16 +91,13 @@ class Run:
 
 
 def open_mixture(data: Data, validation_rows: int) -> Mixture:
-    named = {name: (source.path, source.weight) for name, source in data.mixture.items()}
-    datasets = {
-        name: (Dataset.open(path, data.cache), weight)
-        for name, (path, weight) in (named or {"main": (data.path or "", 1.0)}).items()
-    }
+    named = {name: (each.path, each.weight) for name, each in data.mixture.items()} or {"main": (data.path or "", 1.0)}
+    datasets = {name: (Dataset.open(path, data.cache), weight) for name, (path, weight) in named.items()}
     return Mixture.of(datasets, data.unique_tokens, data.subset_seed, validation_rows)
 
 
 def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
-    """Epochs and tokens are budgets: the run takes the whole steps that fit."""
+    """Return the number of steps. Epochs and tokens are budgets: the run takes the whole steps that fit."""
     if train.steps is not None:
         return train.steps
     if train.tokens is not None:

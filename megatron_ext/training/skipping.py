@@ -1,4 +1,4 @@
-"""Which steps are left without an update, and how many of them a run puts up with."""
+"""Decides which steps skip their update, and stops a run that skips too many in a row."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ MIN_HISTORY = 8
 
 
 class SpikeSkipper:
-    """A spike is a gradient norm over `spike_factor` times the median of the last applied ones."""
+    """Skips steps whose gradient norm is not finite, or over `spike_factor` times the median of recent applied ones."""
 
     def __init__(self, config: Train, recent_norms: Iterable[float] = (), in_a_row: int = 0) -> None:
         self.config, self.recent_norms, self.in_a_row = config, deque(recent_norms, WINDOW), in_a_row
@@ -26,7 +26,7 @@ class SpikeSkipper:
         return self.config.spike_factor * statistics.median(self.recent_norms)
 
     def skipped(self, norm: float) -> bool:
-        """Call this once for each step."""
+        """Record a step's gradient norm, and return whether the step was skipped. Call this once for each step."""
         skipped = not math.isfinite(norm) or norm > self.limit
         self.in_a_row = self.in_a_row + 1 if skipped else 0
         if norm and not skipped:

@@ -1,4 +1,4 @@
-"""One rank's view of a run: it builds the model, takes a step, and validates."""
+"""Builds one rank's part of the model, and runs its training steps and validation."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +30,7 @@ Metrics = dict[str, float]
 
 
 class Trainer:
-    """Every rank makes the same calls, and gets the same figures back."""
+    """Trains one rank's part of a run. Every rank makes the same calls, and gets the same metrics back."""
 
     def __init__(self, run: Run, device: torch.device, teacher: Checkpoint | None, resume: Checkpoint | None) -> None:
         recipe, self.run, self.step = run.recipe, run, resume.record.step if resume else 0
@@ -48,9 +48,8 @@ class Trainer:
         self.frozen: list[TensorShard] = []  # our part of a frozen backbone, before any rounding to bf16
         fill = self._filler(teacher, resume)
         self.engine = Engine(self.stage, mesh, recipe.train, recipe.optimizer, layout.zero, fill)
-        self.batches = BatchLoader(
-            run.mixture, run.order(), mesh, spec, recipe.train, run.last_step, recipe.data.reverse
-        )
+        reverse = recipe.data.reverse
+        self.batches = BatchLoader(run.mixture, run.order(), mesh, spec, recipe.train, run.last_step, reverse)
         self.skipper = SpikeSkipper(recipe.train)
         if resume is not None:
             self._restore(resume)
@@ -70,7 +69,7 @@ class Trainer:
         return self.step == self.run.last_step or (every > 0 and self.step % every == 0)
 
     def validate(self) -> Metrics:
-        """Each source by itself and, under `val/`, their mean by weight."""
+        """Return the validation metrics of each source and, under `val/`, their weighted mean."""
         by_source = {}
         for number, source in enumerate(self.run.mixture.sources):
             if source.val:
@@ -89,7 +88,7 @@ class Trainer:
         return metrics
 
     def compile_validation(self) -> None:
-        """Run one batch of it now, so that a compiler's failure or delay does not come hours into the run."""
+        """Run one validation batch now, so that a compiler's failure or delay does not come hours into the run."""
         sources = [number for number, source in enumerate(self.run.mixture.sources) if source.val]
         if sources and self.speed.compile:
             self.engine.evaluate(self.batches.validation(sources[0], 0), 0, LossAccumulator(diagnose=True))
@@ -137,7 +136,7 @@ class Trainer:
         return self.mesh.data.rank == 0 and (place.sharded or self.mesh.tensor.rank == 0)
 
     def _untrained(self, copies: bool) -> Iterator[TensorShard]:
-        """The objectives' parameters that get no gradient, and so are unknown to the optimizer."""
+        """Yield the objectives' parameters that get no gradient, and so are unknown to the optimizer."""
         for place in placements(self.stage.objectives, f"{WEIGHT}objectives") if self.mesh.last else ():
             if not place.parameter.requires_grad and (copies or self._saves(place)):
                 yield TensorShard(place.name, place.full_shape, place.offset, place.parameter.data)
@@ -151,18 +150,18 @@ class Trainer:
         self.engine.optimizer.adopt_shards(checkpoint.record.updates)
 
     def _metrics(self, accumulator: LossAccumulator) -> Metrics:
-        metrics, step = None, self.step
+        metrics = None
         if self.mesh.last:
             objectives = self.stage.objectives
-            metrics = accumulator.metrics(objectives.weights(accumulator.counts, step), self.mesh.data.reduce_)
+            metrics = accumulator.metrics(objectives.weights(accumulator.counts, self.step), self.mesh.data.reduce_)
             for name, objective in objectives.members().items():
                 if objective.config.schedule and not accumulator.diagnose:
-                    metrics[f"weight/{name}"] = objective.config.weight_at(step)
+                    metrics[f"weight/{name}"] = objective.config.weight_at(self.step)
         return self.mesh.from_last_stage(metrics)
 
 
 def corpus_of(mixture: Mixture, vocab_size: int) -> Corpus:
-    """The counts of a corpus as large as all the sources together, in which each has its share by weight."""
+    """Return the counts of a corpus as large as all the sources together, each with its share by weight."""
     counts = [source.dataset.manifest.splits["train"] for source in mixture.sources]
     total = sum(each.tokens for each in counts)
     factors = [source.share * total / each.tokens for source, each in zip(mixture.sources, counts, strict=True)]
