@@ -1,4 +1,4 @@
-"""Settles `auto` in a recipe's `speed` section, and refuses what is asked for but cannot run."""
+"""Resolves `auto` in a recipe's `speed` section, and refuses what is asked for but cannot run."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -26,7 +26,7 @@ FLASH_GPUS = {"flash3": (9,), "flash4": (9, 10), "flash2": (8, 9, 10, 12)}
 
 
 def check_backends(speed: PerformanceConfig, device_type: str, dtype: torch.dtype, installed: bool = True) -> None:
-    """Without `installed`, the job's environment may have packages that this one lacks."""
+    """Refuse backends that cannot run. `installed=False` skips the package check, for a job that runs elsewhere."""
     for key in ("attention", "losses", "optimizer"):
         if (name := getattr(speed, key)) in ADVICE and installed and not _is_installed(key, name):
             raise InputError(f"speed.{key}: {name} is not installed; {ADVICE[name]}")
@@ -60,7 +60,7 @@ def resolve_backends(
 
 
 def attention_backends(device: torch.device, dtype: torch.dtype, models: Sequence[TransformerConfig]) -> list[str]:
-    """List those that can run these models here, the fastest first."""
+    """List the attention backends that can run these models here, the fastest first."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     sizes = [model.head_size for model in models]
     if major < 8 or dtype != torch.bfloat16 or any(size % 8 or size > 256 for size in sizes):

@@ -36,7 +36,7 @@ class Bucket:
     def __init__(
         self, places: Sequence[Placement], group: Group, device: torch.device, dtype: torch.dtype, transient: bool
     ) -> None:
-        """If the weights are `transient`, they exist only between `gather` and `release`."""
+        """Flatten the parameters. `transient` weights exist only between `gather` and `release`."""
         self.places, self.group, self.transient = places, group, transient
         self.trained = places[0].parameter.requires_grad
         self._spans, size = [], 0
@@ -87,7 +87,7 @@ class Bucket:
             self._current = False
 
     def publish(self) -> None:
-        """Take over a change of `master`. The other replicas get it at the next `gather`."""
+        """Copy `master` into this replica's shard of the weights. The others get it at the next `gather`."""
         if self._current:
             self.gather()
         if self.master is not self._shard:

@@ -68,7 +68,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                     yield TensorShard(kind + place.name, place.full_shape, offset, view)
 
     def adopt_shards(self, updates: int) -> None:
-        """After `pieces` were overwritten, set Adam's count and refresh the weights that the model computes with."""
+        """Set Adam's step count and refresh the model's weights, after the views from `shards` were overwritten."""
         self.updates = updates
         for state in self.adam.state.values():
             state["step"].fill_(updates)

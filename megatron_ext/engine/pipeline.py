@@ -38,17 +38,24 @@ class Engine:
         deepspeed.init_distributed(dist.get_backend())
         layout, sizes = mesh.pipeline, [mesh.data.size, mesh.pipeline.ranks, mesh.tensor.size]
         layers = [partial(stage, stage=number) for number in range(layout.stages)]  # one each: the split is ours
+        config = {
+            "train_batch_size": train.global_batch,
+            "train_micro_batch_size_per_gpu": train.micro_batch,
+            "gradient_clipping": 0.0,  # it defaults to 1, and without its own ZeRO it clips wrongly under a pipeline
+            "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+            "timers": {"throughput": {"enabled": False}},  # it would wait for the device at every micro-batch
+        }
         with contextlib.redirect_stdout(io.StringIO()):
             module = (DualPipeVModule if layout.v_shaped else PipelineModule)(
                 layers, topology=ProcessTopology(["data", "pipe", "model"], sizes), partition_method="uniform"
             )
-            engine = deepspeed.initialize(model=module, optimizer=self.optimizer, config=_config(train))[0]
+            engine = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
         self.deepspeed, self._backward_passes = engine, Counter[int]()
         engine.device = mesh.device
         engine.pipeline_enable_backward_allreduce = False
         backward = partial(self._backward, engine._INSTRUCTION_MAP[schedule.BackwardPass])
         engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | {schedule.BackwardPass: backward}
-        # The shapes are known, so they need not be sent. Nor need the loss, which `Tally` sums term by term.
+        # The shapes are known, so they need not be sent. Nor need the loss, which the accumulator sums by term.
         engine._send_tensor_meta = engine._aggregate_total_loss = lambda *_: None
         engine._recv_tensor_meta = lambda _: stage.received(train.micro_batch, mesh.device)
 
@@ -57,7 +64,7 @@ class Engine:
     ) -> float:
         """Take one step, and return the gradient's norm before clipping.
 
-        If that is over `limit` or not finite, nothing has moved.
+        If that is over `limit` or not finite, the weights are not updated.
         """
         self.optimizer.lr, self.optimizer.max_norm = lr, limit
         self._backward_passes.clear()
@@ -84,13 +91,3 @@ class Engine:
         self.model.begin_backward(stage, last=self._backward_passes[stage] == engine.micro_batches)
         instruction(engine, **arguments)
         self.model.end_backward()
-
-
-def _config(train: Train) -> dict[str, Any]:
-    return {
-        "train_batch_size": train.global_batch,
-        "train_micro_batch_size_per_gpu": train.micro_batch,
-        "gradient_clipping": 0.0,  # it defaults to 1, and without its own ZeRO it clips wrongly under a pipeline
-        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
-        "timers": {"throughput": {"enabled": False}},  # it would wait for the device at every micro-batch
-    }

@@ -42,6 +42,5 @@ class ModelSpec:
 
     @cached_property
     def cost(self) -> FlopCounts:
-        return count_flops(
-            self.model, self.objectives, self.seq_len, self.online_teacher, self.teacher_layer, self.frozen
-        )
+        teacher = self.online_teacher
+        return count_flops(self.model, self.objectives, self.seq_len, teacher, self.teacher_layer, self.frozen)

@@ -44,7 +44,7 @@ class Unit:
 
 
 class Stage(nn.Module):
-    """Its parameters' names are the logical ones, whatever the layout.
+    """Holds one rank's modules. Its parameters keep their logical names, whatever the layout.
 
     It is built on the default device with its matrices empty, which on a CPU takes no memory until they are filled.
     """
@@ -85,9 +85,7 @@ class Stage(nn.Module):
             self.teacher = Teacher(shape, group, spec.teacher_layer, layers, self.first, self.last, layer_group)
             tune_layers(self.teacher.model, speed.model_copy(update={"recompute": "none"}))
         self.round: StepContext | None = None
-        self.documents: list[
-            tuple[AttentionFn, AttentionFn | None]
-        ] = []  # of each micro-batch, for the student and the teacher
+        self.documents: list[tuple[AttentionFn, AttentionFn | None]] = []  # (student, teacher) for each micro-batch
         self._upcoming: dict[int, Iterator[tuple[AttentionFn, AttentionFn | None]]] = {}
 
     @property
@@ -147,9 +145,8 @@ class Stage(nn.Module):
         weights = self.objectives.weights(counts, step)
         for key, count in counts.items():
             accumulator.counts[key] += count
-        self.round = StepContext(
-            step, {key: count and scale * weights[key] / count for key, count in counts.items()}, accumulator
-        )
+        scales = {key: count and scale * weights[key] / count for key, count in counts.items()}
+        self.round = StepContext(step, scales, accumulator)
 
     def _documents_in(self, batch: Batch, device: torch.device) -> tuple[AttentionFn, AttentionFn | None]:
         backend = self.speed.attention

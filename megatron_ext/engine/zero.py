@@ -36,7 +36,7 @@ class ShardedModel:
     """Moves a stage's parameters into buckets on the mesh's device, and drives those from hooks on its layers."""
 
     def __init__(self, stage: Stage, mesh: Mesh, level: int, fill: Callable[[Unit], None]) -> None:
-        """`fill` writes a unit's first weights. They go one unit at a time, so no rank ever holds all in fp32."""
+        """Shard one unit at a time, so that no rank holds all weights in fp32. `fill` writes a unit's first weights."""
         self.stage, self.mesh, self.level = stage, mesh, level
         self.roles: dict[Bucket, Role] = {}  # of those that are trained
         self._units = stage.units()
@@ -66,6 +66,7 @@ class ShardedModel:
         self._due = [number for number, unit in enumerate(self._units) if reduces and unit.stage == stage]
 
     def end_backward(self) -> None:
+        self._release(self._transient)
         self._done_after(-1)
 
     def finish_gradients(self) -> None:
@@ -83,7 +84,7 @@ class ShardedModel:
                 role.copies.broadcast_(bucket.master.grad)
 
     def publish(self) -> None:
-        """Take over changed master weights.
+        """Copy the updated master weights into this replica's shards.
 
         They are gathered beside the next forward pass. Sent now, they would hold up that step's first small reductions.
         """
@@ -154,7 +155,7 @@ class ShardedModel:
             self._release([number])
 
     def _before_backward(self, number: int, _: Tensor) -> None:
-        """Autograd runs the newest nodes first, so all that came after this layer has its gradients by now."""
+        """Gather this layer and reduce all later units, whose gradients are done: autograd runs newest nodes first."""
         self._release(each for each in self._transient if each > number)
         earlier = [each for each in self._transient if each <= number and not self._units[each].of_teacher]
         self._prefetch(earlier[:-3:-1])
@@ -163,8 +164,6 @@ class ShardedModel:
             bucket.gather()
 
     def _done_after(self, number: int) -> None:
-        if number < 0:
-            self._release(self._transient)
         while self._due and self._due[-1] > number:
             self._reduce(self._buckets[self._due.pop()])
 

@@ -1,4 +1,4 @@
-"""What the vocabulary pass does to a chunk of logits between its products, in plain PyTorch.
+"""What the vocabulary pass does to a chunk of logits between its matmuls, in plain PyTorch.
 
 `fused_rowwise` has the same two functions. Both may overwrite `logits` [n, V], which are at least fp32, and leave
 their result in `out`, which is the same tensor unless it has the model's lower precision.
@@ -17,7 +17,7 @@ SAFE = 80  # exp is finite up to here
 
 
 def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    """out = exp(logits - peaks). Returns each row's peak, and the sum of its exponentials."""
+    """Write exp(logits - peaks) to `out`, and return each row's peak and the sum of its exponentials."""
     peaks, sums = logits.new_empty(2, len(logits))
     for rows in _blocks(logits):
         block = logits[rows]
@@ -29,7 +29,7 @@ def exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def logistic(logits: Tensor, out: Tensor, bias: Tensor, weights: Tensor) -> Tensor:
-    """With z = logits + bias: out = weights sigmoid(z). Returns each row's sum of weights softplus(z)."""
+    """Write weights sigmoid(z) to `out`, and return each row's sum of weights softplus(z), for z = logits + bias."""
     losses, spare = logits.new_empty(len(logits)), torch.empty_like(logits[next(_blocks(logits))])
     for rows in _blocks(logits):
         z = logits[rows].add_(bias)
@@ -46,7 +46,7 @@ def logistic(logits: Tensor, out: Tensor, bias: Tensor, weights: Tensor) -> Tens
 
 
 def _blocks(logits: Tensor) -> Iterator[slice]:
-    """On a CPU, a few rows at a time, so that only the first operation on them goes to memory."""
+    """Yield slices of rows. On a CPU they are small, so that only the first operation on them misses the cache."""
     count, width = logits.shape
     size = max(1, CACHED_ELEMENTS // width) * torch.get_num_threads() if logits.is_cpu else count
     return (slice(start, start + size) for start in range(0, count, size))

@@ -5,7 +5,7 @@ For a state v, lse(v) = logsumexp(W v) has the gradient mu(v) = softmax(W v) W, 
     CE(h, y)   = lse(h) - h . W[y]
     KL(h || g) = lse(g) - lse(h) - (g - h) . mu(h)
 
-so no loss needs more than one chunk of logits. Products take their inputs in the model's precision and give fp32:
+so no loss needs more than one chunk of logits. Matmuls take their inputs in the model's precision and give fp32:
 the KL is a small difference of large numbers, which logits rounded to bf16 would drown.
 """
 
@@ -60,7 +60,7 @@ class VocabularyPass:
     def cross_entropy(
         self, states: Tensor, labels: Tensor, scale: Tensor, mean: bool = False
     ) -> tuple[Tensor, Softmax]:
-        """States [N, D] and labels [N]; a negative label must have scale 0. `mean` asks for mu even in evaluation."""
+        """Score states [N, D] on labels [N]. A negative label needs scale 0. `mean` asks for mu even in evaluation."""
         softmax, label_logits, gradient = self._softmax(states, labels, scale, mean or self.training)
         losses = softmax.lse - label_logits
         self._record(losses, scale, states, gradient)
@@ -68,7 +68,7 @@ class VocabularyPass:
 
     @torch.no_grad()
     def divergence(self, states: Tensor, target: Softmax, scale: Tensor) -> tuple[Tensor, Softmax]:
-        """KL(target || softmax(W states)). Neither the target nor W gets a gradient."""
+        """Return KL(target || softmax(W states)). Neither the target nor W gets a gradient."""
         assert target.mean is not None
         softmax, _, _ = self._softmax(states, None, scale, self.training)
         shift = softmax.states.to(self.accum_dtype) - target.states.to(self.accum_dtype)
@@ -80,7 +80,7 @@ class VocabularyPass:
     def bag_of_words(
         self, states: Tensor, bias: Tensor, weights: Tensor, windows: Tensor, sizes: Tensor, scale: Tensor
     ) -> Tensor:
-        """Weighted binary cross-entropy of z = W states + bias against the set of each row's first `sizes` `windows`.
+        """Return the weighted BCE of z = W states + bias against the set of each row's first `sizes` `windows`.
 
         `bias` and `weights` are [V]. `windows` [N, width] is only read a chunk at a time, so it can be a strided view.
         """
@@ -102,15 +102,14 @@ class VocabularyPass:
                 bias_gradient[span.start : span.stop] += self._matmul(self._operand(scale[None, rows]), grad_logits)[0]
                 gradient[rows] = self._matmul(grad_logits, self.weight)
                 self._add_to_head(grad_logits, states[rows] * scale[rows, None])
-        self._record(
-            self.group.reduce_(losses), scale, states, None if gradient is None else self.group.reduce_(gradient)
-        )
+        self.group.reduce_(losses)
+        self._record(losses, scale, states, None if gradient is None else self.group.reduce_(gradient))
         if self.training:
             self._gradients.append((bias, self.group.reduce_(bias_gradient)))
         return losses
 
     def total(self) -> Tensor:
-        """The scaled sum of all the losses so far. This ends the pass."""
+        """Return the scaled sum of all the losses so far. This ends the pass."""
         if self._weight_gradient is not None:
             self._gradients.append((self.head.weight, self._weight_gradient))
         inputs, gradients = zip(*self._gradients, strict=True) if self._gradients else ((), ())
@@ -120,7 +119,7 @@ class VocabularyPass:
     def _softmax(
         self, states: Tensor, labels: Tensor | None, scale: Tensor, with_mean: bool
     ) -> tuple[Softmax, Tensor, Tensor | None]:
-        """Also the labels' logits and the cross-entropy's gradient in the states. Only labels give W a gradient."""
+        """Return the softmax, the labels' logits and CE's gradient in the states. Only labels give W a gradient."""
         span, count = self.head.span, len(states)
         lse, label_logits, label_probabilities = states.new_zeros((3, count), dtype=self.accum_dtype)
         top = states.new_empty(count, dtype=torch.long) if self.find_top else None
@@ -171,9 +170,9 @@ class VocabularyPass:
         return Softmax(states.detach(), lse, mean, top), label_logits, gradient
 
     def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's rows, their logits [chunk, our share of V], and as large a place in the model's precision.
+        """Yield each chunk's rows, their logits [chunk, our share of V], and an output buffer of that shape.
 
-        In fp32 the two are one tensor.
+        The buffer has the model's precision. In fp32 the two are one tensor.
         """
         width, stride = len(self.weight), self._stride
         if self._buffers is None:
@@ -192,7 +191,7 @@ class VocabularyPass:
         return -(-len(self.weight) // ALIGNMENT) * ALIGNMENT
 
     def _bag_indexes(self, windows: Tensor, sizes: Tensor) -> Tensor:
-        """The bags' places in the flat buffers. Tokens that are not ours, or not in a bag, go to the spare cell."""
+        """Return the bags' indexes in the flat buffers. Tokens of other ranks, or in no bag, go to the spare cell."""
         span = self.head.span
         outside = torch.arange(windows.shape[1], device=windows.device) >= sizes[:, None]
         outside |= (windows < span.start) | (windows >= span.stop)
@@ -200,7 +199,7 @@ class VocabularyPass:
         return (windows + (row_starts - span.start)).masked_fill_(outside, self.chunk * self._stride)
 
     def _operand(self, values: Tensor) -> Tensor:
-        """Round to the model's precision. The CPU has no bf16 product with an fp32 result, so there we widen again."""
+        """Round to the model's precision. The CPU has no bf16 matmul with an fp32 result, so there we upcast again."""
         rounded = values.to(self.head.weight.dtype)
         return rounded.to(self.accum_dtype) if values.is_cpu else rounded
 
@@ -218,13 +217,8 @@ class VocabularyPass:
         elif grad_logits.dtype == self.accum_dtype:
             self._weight_gradient.addmm_(grad_logits.T, scaled_states)
         else:
-            torch.addmm(
-                self._weight_gradient,
-                grad_logits.T,
-                scaled_states,
-                out_dtype=self.accum_dtype,
-                out=self._weight_gradient,
-            )
+            total = self._weight_gradient
+            torch.addmm(total, grad_logits.T, scaled_states, out_dtype=self.accum_dtype, out=total)
 
     def _record(self, losses: Tensor, scale: Tensor, states: Tensor, gradient: Tensor | None) -> None:
         self._total += losses @ scale

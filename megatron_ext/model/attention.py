@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -28,17 +29,14 @@ class AttentionContext:
     attention_fn: AttentionFn  # knows which keys a query may read
 
     @classmethod
-    def of(
-        cls, positions: Tensor, config: TransformerConfig, attention_fn: AttentionFn | None = None
-    ) -> "AttentionContext":
-        """From positions [B, T] that restart with each document. Without a mixer, this waits for the device."""
+    def of(cls, positions: Tensor, config: TransformerConfig, attention_fn: AttentionFn | None = None) -> Self:
+        """Build it from positions [B, T] that restart with each document. Without `attention_fn`, it syncs the GPU."""
         angles = positions.reshape(-1, 1, 1).float() * _frequencies(config, positions.device)
-        return cls(
-            angles.cos(), angles.sin(), attention_fn or documents_from(positions.cpu() == 0, "sdpa", positions.device)
-        )
+        cos, sin = angles.cos(), angles.sin()
+        return cls(cos, sin, attention_fn or documents_from(positions.cpu() == 0, "sdpa", positions.device))
 
     def rotate(self, heads: Tensor) -> Tensor:
-        """[N, heads, head size]. It pairs the two halves of a head, as Hugging Face's Llama does."""
+        """Apply RoPE to [N, heads, head size]. It pairs the two halves of a head, as Hugging Face's Llama does."""
         first, second = heads.chunk(2, dim=-1)
         rotated = (first * self.cos).addcmul_(second, self.sin, value=-1), (second * self.cos).addcmul_(first, self.sin)
         return torch.cat(rotated, dim=-1).to(heads.dtype)

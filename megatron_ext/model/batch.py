@@ -9,7 +9,7 @@ NO_LABEL = -1
 
 
 def ahead(values: Tensor, distance: int) -> Tensor:
-    """[B, T, ...] -> the same, holding at t the value at t + distance.
+    """Shift [B, T, ...] so that position t holds the value at t + distance.
 
     The end of the row wraps around; `Batch.reaches` and `Batch.labelled` are false there.
     """
@@ -25,7 +25,7 @@ class Batch:
 
     @classmethod
     def unpack(cls, rows: Tensor, step: int = 0) -> "Batch":
-        """From [B, 3, T]."""
+        """Build a batch from packed rows [B, 3, T]."""
         tokens, positions, labels = rows.long().unbind(1)
         return cls(tokens, positions, labels, step)
 
@@ -33,25 +33,25 @@ class Batch:
         return torch.stack([self.tokens, self.positions, self.labels], dim=1).int()
 
     def reaches(self, distance: int) -> Tensor:
-        """[B, T]: whether positions t to t + distance lie in one document."""
+        """Return a mask [B, T] of whether positions t to t + distance lie in one document."""
         return ahead(self.positions, distance) - self.positions == distance
 
     def labelled(self, distance: int = 0) -> Tensor:
-        """[B, T]: whether position t + distance lies in t's document and has a label."""
+        """Return a mask [B, T] of whether position t + distance lies in t's document and has a label."""
         return self.reaches(distance) & (ahead(self.labels, distance) != NO_LABEL)
 
     def remaining(self) -> Tensor:
-        """[B, T]: how many tokens follow t in its document."""
+        """Return how many tokens follow each position [B, T] in its document."""
         starts_flipped = (~self.reaches(1)).flip(1)
         columns = torch.arange(self.tokens.shape[1], device=self.tokens.device)
         return (columns - (columns * starts_flipped).cummax(1).values).flip(1)
 
     def padding(self) -> Tensor:
-        """[B, T]: whether a token is alone in its document and has no label, so that no loss can count it."""
+        """Return a mask [B, T] of the tokens that are alone in their document and unlabelled, which no loss counts."""
         return (self.positions == 0) & ~self.reaches(1) & (self.labels == NO_LABEL)
 
     def flipped(self) -> "Batch":
-        """The rows from right to left, as a reverse model reads them: positions counted afresh, prompts scored."""
+        """Reverse the rows, as a reverse model reads them. Positions are counted afresh, and prompts are scored."""
         tokens, positions = self.tokens.flip(1), self.remaining().flip(1)
         labels = torch.where(ahead(positions, 1) > 0, ahead(tokens, 1), NO_LABEL)
         return Batch(tokens, positions, labels, self.step)

@@ -13,7 +13,7 @@ from .batch import Batch
 
 
 def sequence_starts(batch: Batch) -> Tensor:
-    """[B, T]: where a variable-length kernel's sequences start. A run of padding is one sequence.
+    """Return a mask [B, T] of where a variable-length kernel's sequences start. A run of padding is one sequence.
 
     FlashAttention's backward pass allocates 128 rows for each sequence, and its grid holds at most 65,535.
     """
@@ -22,7 +22,7 @@ def sequence_starts(batch: Batch) -> Tensor:
 
 
 def attention_costs(batch: Batch) -> Tensor:
-    """[B]: how many pairs of tokens a variable-length kernel scores in each row."""
+    """Return how many pairs of tokens a variable-length kernel scores in each row [B]."""
     columns = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
     return (columns + 1 - (columns * sequence_starts(batch)).cummax(1).values).sum(1)
 
@@ -33,7 +33,7 @@ def documents_in(batch: Batch, backend: str, device: torch.device) -> "Documents
 
 
 def documents_from(starts: Tensor, backend: str, device: torch.device) -> "Documents":
-    """The same, from a mask [B, T] of the sequences' first tokens."""
+    """Plan the attention from a mask [B, T] of the sequences' first tokens."""
     offsets = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel())
     lengths = offsets.diff()
     if backend != "sdpa":
@@ -48,7 +48,7 @@ def documents_from(starts: Tensor, backend: str, device: torch.device) -> "Docum
 
 @dataclass(frozen=True)
 class Packed:
-    """One call of a variable-length kernel: FlashAttention's, or PyTorch's own. All need CUDA and bf16."""
+    """Attends in one call of a variable-length kernel: FlashAttention's, or PyTorch's own. All need CUDA and bf16."""
 
     offsets: Tensor  # [documents + 1]
     longest: int
@@ -60,7 +60,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class Batched:
-    """For any device and precision: neighbouring documents of one length are a batch for plain causal attention."""
+    """Batches neighbouring documents of one length for plain causal attention, on any device and in any precision."""
 
     runs: list[tuple[int, int]]  # a length, and how many documents in a row have it
     order: Tensor | None = None  # [N], which sorts the tokens by their document's length first

@@ -39,9 +39,8 @@ class FeedForward(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         inputs = project(hidden, self.gate_proj, self.up_proj)
         if self.recompute:  # recomputation stops once it has the last matmul's inputs, so no matmul runs twice
-            return self.group.reduce_from_tp_region(
-                checkpoint(self._down, *inputs, use_reentrant=False, preserve_rng_state=False)
-            )
+            partial = checkpoint(self._down, *inputs, use_reentrant=False, preserve_rng_state=False)
+            return self.group.reduce_from_tp_region(partial)
         return self.group.reduce_from_tp_region(self._down(*inputs))
 
     def _down(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -65,9 +64,8 @@ class Layer(nn.Module):
 
     def _compute(self, hidden: Tensor, attention_context: AttentionContext) -> Tensor:
         # The documents differ in every micro-batch, so their kernel runs between the layer's two compiled graphs.
-        return self.after_attention(
-            hidden, attention_context.attention_fn(*self.before_attention(hidden, attention_context), self.self_attn)
-        )
+        attended = attention_context.attention_fn(*self.before_attention(hidden, attention_context), self.self_attn)
+        return self.after_attention(hidden, attended)
 
     def before_attention(self, hidden: Tensor, attention_context: AttentionContext) -> tuple[Tensor, Tensor, Tensor]:
         return self.self_attn.inputs(self.input_layernorm(hidden), attention_context)
@@ -114,7 +112,7 @@ class Llama(nn.Module):
     def forward(
         self, hidden: Tensor, attention_context: AttentionContext, layers: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """[..., D] -> the residual stream before and after the last of `layers`, by default all that it holds."""
+        """Return the residual stream [..., D] before and after the last of `layers`, by default all that it holds."""
         before = hidden
         for number in self.layers if layers is None else map(str, layers):
             before, hidden = hidden, self.layers[number](hidden, attention_context)

@@ -19,7 +19,7 @@ class RmsNorm(nn.Module):
 
 
 class _KeepingOnlyItsInput(torch.autograd.Function):
-    """As PyTorch's fused kernel does on CUDA. Elsewhere it would keep up to five times as much."""
+    """Saves only its input, as PyTorch's fused CUDA kernel does. Elsewhere PyTorch saves up to five times as much."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:

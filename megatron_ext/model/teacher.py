@@ -14,7 +14,7 @@ from .llama import Llama
 
 
 class Teacher:
-    """Not an nn.Module, so that the student's optimizer and checkpoints cannot find it."""
+    """Runs the reverse model. It is not an nn.Module, so the student's optimizer and checkpoints cannot find it."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Teacher:
         last: bool = True,
         layer_group: TensorGroup | None = None,
     ) -> None:
-        """The states are taken after the final norm, or after the first `layer` layers. By default it holds all."""
+        """Take the states after the final norm, or after the first `layer` layers. By default it holds all layers."""
         self.config, self.layer = config, layer
         layers = range(layer or config.layers) if layers is None else layers
         self.model = Llama(config, group, layers, first, last and layer is None, layer_group)

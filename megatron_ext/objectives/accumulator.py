@@ -1,4 +1,4 @@
-"""Sums over micro-batches and replicas -> the figures in `metrics.jsonl`."""
+"""Turns sums over micro-batches and replicas into the metrics in `metrics.jsonl`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -16,13 +16,13 @@ Name = TypeVar("Name")
 
 
 def reduced(values: Mapping[Name, Tensor], reduce: Reduce) -> dict[Name, float]:
-    """All in one reduction."""
+    """Sum all the values over the replicas, in one reduction."""
     totals = reduce(torch.stack(list(values.values())).double()).tolist() if values else []
     return dict(zip(values, totals, strict=True))
 
 
 def effective_rank(gram: Tensor) -> float:
-    """exp(entropy) of the normalised singular values of stacked states X, from X^T X."""
+    """Return exp(entropy) of the normalised singular values of stacked states X, from X^T X."""
     if not gram.isfinite().all():
         return float("nan")
     singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
@@ -30,7 +30,7 @@ def effective_rank(gram: Tensor) -> float:
 
 
 class LossAccumulator:
-    """With `diagnose`, it also reports each depth, each head's agreement with the model, and the effective rank."""
+    """Sums the losses. `diagnose` adds each depth, each head's agreement with the model, and the effective rank."""
 
     def __init__(self, diagnose: bool = False) -> None:
         self.diagnose = diagnose
@@ -47,11 +47,11 @@ class LossAccumulator:
         self._agreements[key] = count + self._agreements.get(key, 0)
 
     def add_unlabelled(self, key: Key, count: Tensor) -> None:
-        """A fault of the objective's. It is reported after the step, since looking at it now would stall the device."""
+        """Record positions counted without a label. The error comes after the step, so as not to stall the device."""
         self._unlabelled[key] = count + self._unlabelled.get(key, 0)
 
     def add_states(self, states: Tensor, counted: Tensor) -> None:
-        """[B, T, D] and [B, T]."""
+        """Add `states` [B, T, D] to the effective rank's Gram matrix, where `counted` [B, T] is true."""
         if self.diagnose:
             stacked = (states.detach() * counted[..., None]).flatten(0, 1).double()
             self._gram = stacked.T @ stacked + (0 if self._gram is None else self._gram)
@@ -78,9 +78,8 @@ class LossAccumulator:
         return metrics
 
     def _means(self, sums: Mapping[Key, Tensor], reduce: Reduce) -> dict[Key, float]:
-        return {
-            key: total / self.counts[key] if self.counts[key] else 0.0 for key, total in reduced(sums, reduce).items()
-        }
+        totals = reduced(sums, reduce)
+        return {key: total / self.counts[key] if self.counts[key] else 0.0 for key, total in totals.items()}
 
 
 def _label(key: Key) -> str:

@@ -36,7 +36,7 @@ class ObjectiveConfig(Section):
         return self.weight * factor
 
     def products(self, model: LlamaConfig) -> float:
-        """Roughly, multiply-adds for one token in a forward pass. The pipeline's split allows for them."""
+        """Estimate the multiply-adds for one token in a forward pass. The pipeline split takes them into account."""
         return model.layer_products
 
 
@@ -51,7 +51,7 @@ class Corpus:
 
     @classmethod
     def uniform(cls, vocab_size: int, seq_len: int) -> "Corpus":
-        """For building a model with no data at hand."""
+        """Return uniform counts, for building a model with no data at hand."""
         ones = torch.ones(vocab_size + seq_len + 1, dtype=torch.double)
         return cls(ones[:vocab_size], ones[:vocab_size], 1, ones[vocab_size:])
 
@@ -79,12 +79,12 @@ class States:
 
     @property
     def embedding(self) -> Tensor:
-        """[B, T, D], each token's input embedding."""
+        """Return each token's input embedding [B, T, D]."""
         return self._extra("embedding")
 
     @property
     def teacher(self) -> Tensor:
-        """[B, T, teacher_dim]: at j, the reverse model's state having read from the document's end back to j."""
+        """Return the reverse model's states [B, T, teacher_dim]. At j it has read from the document's end back to j."""
         return self._extra("teacher")
 
     def _extra(self, name: str) -> Tensor:
@@ -143,11 +143,11 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def counts(self, batch: Batch) -> dict[Term, Tensor]:
-        """For each term, what each position [B, T] adds to its count. Usually a mask; 0 leaves the position out."""
+        """Return what each position [B, T] adds to each term's count. It is usually a mask; 0 leaves a position out."""
 
     @abstractmethod
     def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
-        """The same terms' losses. Where a position is left out, any finite value will do."""
+        """Return the losses of the terms in `counts`. Where a position is left out, any finite value will do."""
 
     def term_weight(self, name: str) -> float:
         return 1.0
@@ -167,7 +167,7 @@ class Drafter(Objective):
 
     @abstractmethod
     def draft(self, recent: States, following: Following) -> Iterator[Tensor]:
-        """For k = 1, 2, ...: the states [B, D] from which the output head predicts x[t + 1 + k].
+        """Yield, for k = 1, 2, ..., the states [B, D] from which the output head predicts x[t + 1 + k].
 
         `recent` holds the last W verified positions, up to t; W is 1 unless it `attends`. `following` knows the tokens
         up to x[t + k], drafts included, when state k is asked for.

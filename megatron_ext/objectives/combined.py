@@ -1,4 +1,4 @@
-"""NTP and a recipe's objectives as one loss, under the one averaging rule."""
+"""Combines NTP and a recipe's objectives into one loss, under the one averaging rule."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ ObjectiveSpecs = Mapping[str, tuple[type[Objective], ObjectiveConfig]]
 
 
 def with_ntp(chosen: ObjectiveSpecs) -> ObjectiveSpecs:
-    """NTP comes first, since the others compare themselves with its distributions."""
+    """Add NTP to the objectives. It comes first, since the others compare themselves with its distributions."""
     return {NextToken.name: (NextToken, NextToken.Config()), **dict(sorted(chosen.items()))}
 
 
@@ -42,15 +42,12 @@ class Objectives(nn.Module):
         return cast(dict[str, Objective], dict(self.named_children()))
 
     def counts(self, batch: Batch) -> dict[Key, Tensor]:
-        """Each term's count in these rows."""
-        return {
-            (name, term): counts.sum()
-            for name, objective in self.members().items()
-            for term, counts in objective.counts(batch).items()
-        }
+        """Return each term's count in these rows."""
+        members = self.members().items()
+        return {(name, term): counts.sum() for name, each in members for term, counts in each.counts(batch).items()}
 
     def weights(self, keys: Iterable[Key], step: int) -> dict[Key, float]:
-        """Each term's factor in the loss."""
+        """Return each term's factor in the loss."""
         keys, members = list(keys), self.members()
         depths = Counter((name, term.name) for name, term in keys)
         return {
@@ -63,10 +60,9 @@ class Objectives(nn.Module):
     def forward(
         self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], accumulator: LossAccumulator
     ) -> Tensor:
-        """The sum over terms of scale x the term's sum in this micro-batch. The sums are also added to `tally`."""
-        vocabulary = VocabularyPass(
-            head, self._speed.chunk_tokens, accumulator.diagnose, self._speed.losses == "triton"
-        )
+        """Return the sum over terms of scale x the term's sum in this micro-batch, and record each in `accumulator`."""
+        triton = self._speed.losses == "triton"
+        vocabulary = VocabularyPass(head, self._speed.chunk_tokens, accumulator.diagnose, triton)
         resolver = _Resolver(vocabulary, batch)
         total = states.final.new_zeros((), dtype=torch.float32)
         for name, objective in self.members().items():
@@ -97,16 +93,14 @@ class _Resolver:
         self.own: Softmax | None = None
 
     def resolve(self, request: CrossEntropy | Divergence | BagOfWords, scale: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The loss at each position [B, T] and, when diagnosing, whether the top token is the model's own there."""
+        """Return the loss at each position [B, T] and, when diagnosing, whether the top token is the model's own."""
         shape, tokens = scale.shape, self.batch.tokens
         states, scale = request.states.flatten(0, 1), scale.flatten().to(self.vocabulary.accum_dtype)
         if isinstance(request, BagOfWords):
             following = F.pad(tokens.flatten(), (0, request.distance + request.max_size))[request.distance :]
-            windows = following.unfold(0, request.max_size, 1)
             sizes = request.sizes.flatten()
-            losses = self.vocabulary.bag_of_words(
-                states, request.bias, request.weights, windows[: len(sizes)], sizes, scale
-            )
+            windows = following.unfold(0, request.max_size, 1)[: len(sizes)]
+            losses = self.vocabulary.bag_of_words(states, request.bias, request.weights, windows, sizes, scale)
             return losses.view(shape), None
 
         there = ahead(torch.arange(tokens.numel(), device=tokens.device).view(shape), request.distance).flatten()
@@ -125,7 +119,7 @@ class _Resolver:
 
 
 def _check_terms(name: str, counts: dict[Term, Tensor], losses: dict[Term, Loss], batch: Batch) -> None:
-    """Broadcasting would let a wrong shape through as a wrong loss."""
+    """Check the terms and their shapes, since broadcasting would let a wrong shape through as a wrong loss."""
     if counts.keys() != losses.keys():
         raise ValueError(f"objective {name} counts the terms {list(counts)} but returns {list(losses)}")
     for term, loss in losses.items():

@@ -1,6 +1,6 @@
-"""The FLOP convention, by which stages are split and utilisation is stated.
+"""The FLOP convention, by which stages are split and MFU is stated.
 
-A multiply-add is 2 FLOPs, and only matrix products count. A backward pass costs twice its forward pass. Attention is
+A multiply-add is 2 FLOPs, and only matmuls count. A backward pass costs twice its forward pass. Attention is
 causal over a whole row. What is recomputed does not count.
 """
 
@@ -25,5 +25,5 @@ def count_flops(
 
 
 def _forward(shape: TransformerConfig, seq_len: int) -> float:
-    """A token scores, and then mixes, half a row on average."""
+    """Return a layer's forward FLOPs for one token, which attends to half a row on average."""
     return 2 * (shape.layer_products + shape.heads * shape.head_size * seq_len)

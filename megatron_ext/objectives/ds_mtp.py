@@ -25,7 +25,7 @@ class Link(nn.Module):
         self.norm = rms_norm(model)
 
     def forward(self, state: Tensor, embedding: Tensor, attention_context: AttentionContext) -> tuple[Tensor, Tensor]:
-        """All [B, T, D]: the next link's state, and what the output head reads."""
+        """Return the next link's state and the output head's input. All tensors are [B, T, D]."""
         merged = self.merge(torch.cat([self.state_norm(state), self.embedding_norm(embedding)], dim=-1))
         state = self.layer(merged, attention_context)
         return state, self.norm(state)

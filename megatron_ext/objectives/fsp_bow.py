@@ -42,7 +42,7 @@ class FspBagOfWords(Objective):
         self.register_buffer("weights", weights.float(), persistent=False)
 
     def counts(self, batch: Batch) -> dict[Term, Tensor]:
-        """Window tokens, repeats included: counted by positions, the loss would drown NTP."""
+        """Count the windows' tokens, repeats included. Counted by positions, the loss would drown NTP."""
         return {Term(): (batch.remaining() - 1).clamp(0, self.max_size) * batch.labelled()}
 
     def forward(self, states: States, batch: Batch) -> dict[Term, Loss]:
@@ -51,7 +51,7 @@ class FspBagOfWords(Objective):
 
 
 def _mean_window(corpus: Corpus, max_size: int) -> float:
-    """A document with n labels has one window of each size below n, cut to `max_size`."""
+    """Return the mean window size. A document with n labels has one window of each size below n, cut to `max_size`."""
     windows = corpus.label_counts.flip(0).cumsum(0).flip(0)[2:]
     sizes = torch.arange(1, len(windows) + 1).clamp(max=max_size)
     return float((windows * sizes).sum() / windows.sum()) if windows.any() else 1.0

@@ -15,5 +15,5 @@ class Head(nn.Module):
         self.norm = rms_norm(context.model)
 
     def forward(self, states: States) -> Tensor:
-        """-> [B, T, D]."""
+        """Return the head's states [B, T, D]."""
         return self.norm(self.layer(states.trunk, states.geometry))

@@ -42,9 +42,8 @@ class Jtp(MultiToken):
             yield self.norm(outputs[:, -1, k] + recent.final[:, -1])
 
     def _attend(self, final: Tensor, embeddings: list[Tensor]) -> Tensor:
-        """All [B, T, D] -> [B, T, slots, D]."""
+        """Attend over each position's slots, one for each embedding. Inputs [B, T, D] give [B, T, slots, D]."""
         slots = self.slot_norm(torch.stack(embeddings, dim=2) + self.gamma * final[:, :, None])
         positions = torch.arange(len(embeddings), device=slots.device).expand(final.shape[:2].numel(), -1)
-        return self.attention(
-            slots, AttentionContext.of(positions, self.shape, Batched([(len(embeddings), len(positions))]))
-        )
+        documents = Batched([(len(embeddings), len(positions))])
+        return self.attention(slots, AttentionContext.of(positions, self.shape, documents))

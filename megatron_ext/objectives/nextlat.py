@@ -26,7 +26,7 @@ class NextLat(Drafter):
         lambda_kl: Amount = 1.0
 
         def width(self, dim: int) -> int:
-            """By default about 3.2 D: the paper's 6,528 at D = 2,048."""
+            """Return the hidden width, by default about 3.2 D: the paper's 6,528 at D = 2,048."""
             return self.hidden or max(1, round(3.2 * dim / 64)) * 64
 
         def products(self, model: LlamaConfig) -> float:
@@ -46,7 +46,7 @@ class NextLat(Drafter):
         self.w3 = Linear(width, dim, context.group)
 
     def step(self, state: Tensor, embedding: Tensor) -> Tensor:
-        """A state and the next token's embedding, both [..., D] -> the next state."""
+        """Predict the next state from a state and the next token's embedding, both [..., D]."""
         change: Tensor = self.w3(F.gelu(self.w2(F.gelu(self.w1(self.norm(torch.cat([embedding, state], dim=-1)))))))
         return state + change
 

@@ -64,14 +64,10 @@ def chosen_objectives(settings: Mapping[str, Any], plugins: Sequence[str] = ()) 
         registry = Registry([Path(file) for file in plugins])
         kinds = {name: registry[name] for name in settings if name in registry.names}
     if NextToken.name in settings:
-        raise InputError(
-            f"objectives.{NextToken.name}: next-token prediction is always on, at weight 1; remove the key"
-        )
+        raise InputError("objectives.ntp: next-token prediction is always on, at weight 1; remove the key")
     for name in settings.keys() - kinds.keys():
         raise InputError(f"objectives.{name}: unknown objective; {suggest(name, registry.names)}")
-    return {
-        name: (kind, parse_section(kind.Config, settings[name], "objectives", name)) for name, kind in kinds.items()
-    }
+    return {name: (cls, parse_section(cls.Config, settings[name], "objectives", name)) for name, cls in kinds.items()}
 
 
 def reads_teacher(objectives: ObjectiveSpecs) -> bool:
@@ -90,9 +86,7 @@ def _defined_in(file: Path) -> list[type[Objective]]:
         except BaseException:
             del sys.modules[name]
             raise
-    defined = [
-        value for value in vars(sys.modules[name]).values() if isinstance(value, type) and value.__module__ == name
-    ]
+    defined = [each for each in vars(sys.modules[name]).values() if isinstance(each, type) and each.__module__ == name]
     objectives = [each for each in defined if issubclass(each, Objective) and "name" in vars(each)]
     if not objectives:
         raise InputError(f"{file} defines no subclass of Objective with a `name`")

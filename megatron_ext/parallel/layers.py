@@ -14,7 +14,7 @@ class Sharded(nn.Module):
     """This rank's `span` of a matrix's rows (axis 0) or columns (axis 1)."""
 
     def __init__(self, rows: int, columns: int, axis: int, group: TensorGroup, std: float | None = None) -> None:
-        """`std` is that of the initial weights, in place of the model's."""
+        """Allocate the shard. `std` overrides the model's standard deviation for the initial weights."""
         super().__init__()
         self.group, self.axis, self.std = group, axis, std
         self.full_shape = (rows, columns)
@@ -24,7 +24,7 @@ class Sharded(nn.Module):
 
 
 class ColumnLinear(Sharded):
-    """Whole input -> this rank's share of the output."""
+    """Maps the whole input to this rank's share of the output."""
 
     def __init__(self, inputs: int, outputs: int, group: TensorGroup, std: float | None = None) -> None:
         super().__init__(outputs, inputs, 0, group, std)
@@ -43,7 +43,7 @@ def project(hidden: Tensor, *layers: ColumnLinear) -> tuple[Tensor, ...]:
 
 
 class RowLinear(Sharded):
-    """This rank's share of the input -> whole output."""
+    """Maps this rank's share of the input to the whole output."""
 
     def __init__(self, inputs: int, outputs: int, group: TensorGroup, std: float | None = None) -> None:
         super().__init__(outputs, inputs, 1, group, std)
@@ -53,7 +53,7 @@ class RowLinear(Sharded):
 
 
 class Linear(RowLinear):
-    """Whole input -> whole output."""
+    """Maps the whole input to the whole output."""
 
     def forward(self, whole: Tensor) -> Tensor:
         return super().forward(self.group.copy_to_tp_region(whole)[..., self.span.start : self.span.stop])
@@ -66,13 +66,12 @@ class Embedding(Sharded):
         super().__init__(vocab_size, dim, 0, group)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[...] -> [..., D]."""
+        """Look up tokens [...], and return their embeddings [..., D]."""
         if self.group.size == 1:
             return F.embedding(tokens, self.weight)
         ours = (tokens >= self.span.start) & (tokens < self.span.stop)
-        return self.group.reduce_from_tp_region(
-            F.embedding((tokens - self.span.start) * ours, self.weight) * ours[..., None]
-        )
+        partial = F.embedding((tokens - self.span.start) * ours, self.weight) * ours[..., None]
+        return self.group.reduce_from_tp_region(partial)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Mesh:
 
     @classmethod
     def create(cls, layout: "Parallel", device: torch.device) -> "Mesh":
-        """Every rank must call this."""
+        """Create the process groups. Every rank must call this."""
         dp, pp, tp, v_shaped = layout.replicas, layout.pp, layout.tp, layout.pipeline.v_shaped
         grid = torch.arange(dp * pp * tp).view(dp, pp, tp)
         ends = _our_group(grid[:, [0, -1]].transpose(1, 2).reshape(-1, 2)) if pp > 1 and not v_shaped else None
@@ -44,16 +44,12 @@ class Mesh:
         )
 
     @property
-    def first(self) -> bool:
-        return self.pipeline.first
-
-    @property
     def last(self) -> bool:
         return self.pipeline.last
 
     @property
     def leads_replica(self) -> bool:
-        return self.first and self.tensor.rank == 0
+        return self.pipeline.first and self.tensor.rank == 0
 
     def from_last_stage(self, value: Value | None) -> Value:
         """Give every rank of the replica the last stage's value."""

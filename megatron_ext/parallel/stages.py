@@ -9,7 +9,7 @@ from ..config.layout import PipelineLayout
 
 @dataclass(frozen=True)
 class LayerSplit:
-    """By stage."""
+    """Lists the student's and the teacher's layers on each pipeline stage."""
 
     student: list[range]
     teacher: list[range]
@@ -37,7 +37,7 @@ class FlopCounts:
         return loads
 
     def split(self, pipeline: PipelineLayout, given: Sequence[int] | None = None) -> LayerSplit:
-        """Each layer in turn goes to the rank with the least work. The teacher's, which cost less, then fill the gaps.
+        """Give each layer in turn to the rank with the least work. The teacher's, which cost less, then fill the gaps.
 
         `given` is each stage's number of the student's layers; else each has one at least.
         """
@@ -46,9 +46,8 @@ class FlopCounts:
         for counts, total in ((student, self.layers), (teacher, self.teacher_layers)):
             while sum(counts) < total:
                 loads = self.by_rank(LayerSplit(_ranges(student), _ranges(teacher)), pipeline)
-                counts[
-                    min(range(pipeline.stages), key=lambda stage: (loads[pipeline.rank_of(stage)], counts[stage]))
-                ] += 1
+                least = min(range(pipeline.stages), key=lambda stage: (loads[pipeline.rank_of(stage)], counts[stage]))
+                counts[least] += 1
         return LayerSplit(_ranges(student), _ranges(teacher))
 
 

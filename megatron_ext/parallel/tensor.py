@@ -25,7 +25,7 @@ class TensorGroup(Group):
         return partial if self.size == 1 else _Exchange.apply(partial, self, "sum", "gather")
 
     def column_matmuls(self, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        """Do `enter`, then a matmul with each weight, and hide the backward reduction behind the weights' gradients."""
+        """Do `copy_to_tp_region` and a matmul with each weight. The backward reduction overlaps their gradients."""
         return _ColumnMatmuls.apply(hidden, self, *weights)
 
     def scatter_tokens(self, whole: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class TensorGroup(Group):
         return whole
 
     def gather_tokens(self, ours: Tensor, shape: torch.Size) -> Tensor:
-        """Undo `our_tokens`, given [B, T]."""
+        """Undo `scatter_tokens`, given [B, T]."""
         return ours
 
     def _gather(self, ours: Tensor) -> Tensor:

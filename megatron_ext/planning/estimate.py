@@ -1,4 +1,4 @@
-"""A layout's time and memory in a fraction of a rehearsal's time: one of each part is traced, and the rest is sums."""
+"""Estimates a layout's time and memory much faster than a rehearsal, by tracing one of each part and adding up."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -55,7 +55,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class RankMemory:
-    """Bytes."""
+    """Holds one rank's memory use, in bytes."""
 
     weights: int
     gradients: int
@@ -92,7 +92,7 @@ class Estimate:
 
 
 class Estimator:
-    """Layouts of one model that have the same tensor split share their traces."""
+    """Estimates jobs. Layouts of one model that have the same tensor split share their traces."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
@@ -113,15 +113,13 @@ class Estimator:
                     "by a mask or calls item(), so its time and memory cannot be estimated"
                 ) from None
         split = job.cost.split(layout.pipeline, layout.split)
-        ranks = [
-            _Rank(job, self._samples[key], PipelineLayout(rank, layout.pp, layout.pipeline.v_shaped), split)
-            for rank in range(layout.pp)
-        ]
+        pipelines = [PipelineLayout(rank, layout.pp, layout.pipeline.v_shaped) for rank in range(layout.pp)]
+        ranks = [_Rank(job, self._samples[key], pipeline, split) for pipeline in pipelines]
         return Estimate(job, _step_seconds(ranks, self.hardware), [rank.memory() for rank in ranks])
 
 
 class _Rank:
-    """One pipeline rank, as so many of each sample."""
+    """Models one pipeline rank as a multiple of each sample."""
 
     def __init__(self, job: JobSpec, samples: list[Sample], pipeline: PipelineLayout, split: LayerSplit) -> None:
         self.job, self.pipeline, self.split, self.layout = job, pipeline, split, job.recipe.parallel
@@ -131,10 +129,9 @@ class _Rank:
         self.trained, self.frozen, self.teacher = (
             self._sum([getattr(sample, kind) for sample in samples]) for kind in ("trained", "frozen", "teacher")
         )
+        table = (self.start.trained + self.start.frozen)["embed_tokens"]
         for counts in (self.trained, self.frozen):  # one table serves both ends, where they are one rank
-            counts["embed_tokens"] = min(
-                counts["embed_tokens"], (self.start.trained + self.start.frozen)["embed_tokens"]
-            )
+            counts["embed_tokens"] = min(counts["embed_tokens"], table)
         # Gradients stay whole from one micro-batch to the next, unless each backward pass reduces them.
         self.accumulates = job.micro_batches > 1 and (self.layout.zero == 1 or self.layout.replicas == 1)
 
@@ -171,9 +168,8 @@ class _Rank:
         stored = (2 + size) * job.spec.teacher_dim * job.spec.stored_states
         batch = job.recipe.train.global_batch // dp * job.seq_len * (12 + stored)
         state = (8 if size == 4 else 12) * trained // dp  # in fp32, the weights are their own master copy
-        return RankMemory(
-            held(self.trained + self.frozen), gradients, state, held(self.teacher), batch + max(ahead, behind)
-        )
+        working = batch + max(ahead, behind)
+        return RankMemory(held(self.trained + self.frozen), gradients, state, held(self.teacher), working)
 
     def data_traffic(self, hardware: Hardware, forward: float, backward: float) -> float:
         """Return a step's seconds of data-parallel traffic that one micro-batch's passes cannot hide."""
@@ -213,9 +209,8 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
         busy.append(forward.total() + backward.total())
         exposed.append(rank.data_traffic(hardware, forward.total(), backward.total()))
     seconds["data_parallel_traffic"] = max(exposed)
-    seconds["optimizer"] = hardware.memory_seconds(
-        OPTIMIZER_BYTES * max(r.trained.total() for r in ranks) / layout.replicas
-    )
+    most_trained = max(rank.trained.total() for rank in ranks)
+    seconds["optimizer"] = hardware.memory_seconds(OPTIMIZER_BYTES * most_trained / layout.replicas)
     hop = hardware.collective_seconds("send", ranks[0].layer.received, [0, layout.tp]) * (layout.pp > 1)
     seconds["pipeline_traffic"] = 2 * hop * passes * len(layout.pipeline.ours)
     # The busiest rank sets the pace, and the others fill and drain the pipeline, in DualPipeV by half a rank's work.

@@ -55,18 +55,18 @@ class Hardware(Section):
         return max(flops / self.matmul_tflops[precision] / 1e12, self.kernel_microseconds / 1e6)
 
     def attention_seconds(self, pairs: float, width: int, backend: str, backward: bool) -> float:
-        """Price one pass over `pairs` of a query and a key, in heads that together are `width` wide."""
+        """Return the time of one pass over `pairs` of a query and a key, in heads that together are `width` wide."""
         both_passes = 12 * pairs * width / self.attention_tflops[self.attention_kernel(backend)] / 1e12
         return both_passes * (1 - ATTENTION_FORWARD if backward else ATTENTION_FORWARD)
 
     def memory_seconds(self, size: float) -> float:
-        """Price a kernel that only moves `size` bytes."""
+        """Return the time of a kernel that only moves `size` bytes."""
         return max(size / self.memory_gb_per_second / 1e9, self.kernel_microseconds / 1e6)
 
     def compiled_layer_seconds(
         self, shape: TransformerConfig, tokens: int, between: int, tp: int, backward: bool
     ) -> float:
-        """Price all of a compiled layer but its matmuls and attention, in proportion to its activations.
+        """Return a compiled layer's time outside its matmuls and attention, in proportion to its activations.
 
         `between` of the `tokens` are this rank's between the tensor-parallel regions.
         """
@@ -74,7 +74,7 @@ class Hardware(Section):
         return share * self.layer_elementwise_ms / 1e3 * (1 - ELEMENTWISE_FORWARD if backward else ELEMENTWISE_FORWARD)
 
     def collective_seconds(self, kind: str, size: float, ranks: Sequence[int]) -> float:
-        """Price a ring over `ranks`, on a tensor of `size` bytes when whole."""
+        """Return the time of a ring collective over `ranks`, on a tensor of `size` bytes when whole."""
         by_node = Counter(rank // self.gpus_per_node for rank in ranks)
         members = min(by_node.values())
         inside = self.pair_gb_per_second if members == 2 else self.node_gb_per_second
@@ -89,10 +89,8 @@ class Hardware(Section):
     def scaled_to(self, peak_tflops: float) -> "Hardware":
         """Return the table of a GPU that is like this one but for its peak."""
         factor = peak_tflops / self.peak_tflops
-        rates = {
-            key: {name: factor * rate for name, rate in getattr(self, key).items()}
-            for key in ("matmul_tflops", "attention_tflops")
-        }
+        keys = "matmul_tflops", "attention_tflops"
+        rates = {key: {name: factor * rate for name, rate in getattr(self, key).items()} for key in keys}
         return self.model_copy(update=rates | {"peak_tflops": peak_tflops})
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
@@ -33,10 +32,6 @@ from ..training.run import count_steps, model_spec
 from .timeline import Floats, attention_shares
 
 
-def elements(module: nn.Module | None) -> int:
-    return sum(parameter.numel() for parameter in module.parameters()) if module else 0
-
-
 @dataclass(frozen=True)
 class JobSpec:
     recipe: Recipe
@@ -52,7 +47,7 @@ class JobSpec:
         seq_len: int | None = None,
         rows: int | None = None,
     ) -> "JobSpec":
-        """`teacher` is the recipe of one that another job is yet to train."""
+        """Work out a recipe's sizes. `teacher` is the recipe of a teacher that another job is yet to train."""
         if not (vocab_size and seq_len):
             found_vocabulary, found_length, rows = _data_sizes(recipe)
             vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
@@ -67,9 +62,8 @@ class JobSpec:
         recipe = teacher_recipe(self.recipe)
         if self.recipe.teacher.data:
             return JobSpec.of(recipe, None, self.model.vocab_size, self.seq_len)
-        return JobSpec(
-            recipe, model_spec(recipe, recipe.model.sized(self.model.vocab_size), self.seq_len, None), self.dataset_rows
-        )
+        spec = model_spec(recipe, recipe.model.sized(self.model.vocab_size), self.seq_len, None)
+        return JobSpec(recipe, spec, self.dataset_rows)
 
     def phases(self) -> dict[str, "JobSpec"]:
         """Return what the job trains, in order, by title."""
@@ -91,7 +85,7 @@ class JobSpec:
 
     @property
     def steps(self) -> int | None:
-        """None for epochs over data that is not made yet."""
+        """Return the number of steps, or None for epochs over data that is not made yet."""
         unique_tokens = self.recipe.data.unique_tokens
         rows = unique_tokens // self.seq_len if unique_tokens else self.dataset_rows
         if self.recipe.train.epochs and rows is None:
@@ -109,17 +103,17 @@ class JobSpec:
     @cached_property
     def parameters(self) -> dict[str, int]:
         whole = self.build(PipelineLayout(), self.cost.split(PipelineLayout()), TensorGroup())
-        heads, total = elements(whole.objectives), elements(whole)
+        heads, total = (sum(each.numel() for each in module.parameters()) for module in (whole.objectives, whole))
         return {"backbone": total - heads, "objectives": heads, "total": total}
 
     @property
     def checkpoint_bytes(self) -> int:
-        """fp32 weights and Adam's two moments."""
+        """Return the size of the fp32 weights and Adam's two moments."""
         return 12 * self.parameters["total"] - 8 * self.parameters["backbone"] * self.recipe.model.frozen
 
     @property
     def checkpoints_kept(self) -> int:
-        """At the most, with the one that is being written."""
+        """Return the most checkpoints on disk at once, including the one that is being written."""
         settings, steps = self.recipe.checkpoint, self.steps or 0
         kept = settings.keep + 1 + (steps // settings.keep_every if settings.keep_every else 0)
         return min(kept, 2 + (steps // settings.every if settings.every else 0)) if steps else kept
@@ -146,12 +140,12 @@ class JobSpec:
 
     @property
     def micro_batches(self) -> int:
-        """Return how many each replica takes in a step."""
+        """Return how many micro-batches each replica takes in a step."""
         return self.recipe.train.global_batch // (self.recipe.parallel.replicas * self.recipe.train.micro_batch)
 
 
 def _data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:
-    """The vocabulary, the row length and, if all the datasets are made, their rows."""
+    """Return the vocabulary size, the row length and, if all the datasets are made, their rows."""
     data = with_data_path(recipe).data
     sources = [(each.path, each.prepare) for each in data.mixture.values()] or [(data.path or "", data.prepare)]
     made = [
@@ -172,7 +166,7 @@ def _data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:
 
 
 def _teacher_shape(recipe: Recipe) -> TransformerConfig:
-    """A teacher that is named but not trained yet is taken to be what stage 1 would train."""
+    """Return the teacher's shape. One that is named but not trained yet gets the shape of the teacher phase."""
     path = teacher_path(recipe)
     if path and ((path / RECORD).exists() or RunDirectory(path).checkpoint_folders()):
         return Checkpoint.latest(path).record.run.model

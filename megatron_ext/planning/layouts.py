@@ -24,12 +24,6 @@ LAYOUT_KEYS = ("tp", "pp", "zero", "sequence", "schedule", "split", "recompute")
 CLOSE = 0.01  # estimates within this share of the fastest count as equal, and the simplest of those is taken
 
 
-def open_keys(job: JobSpec) -> list[str]:
-    """List the layout's keys that the recipe does not set."""
-    recipe = job.recipe
-    return [key for key in LAYOUT_KEYS if key not in recipe.parallel.model_fields_set | recipe.speed.model_fields_set]
-
-
 def ranked_layouts(job: JobSpec, gpus: int, estimator: Estimator, vary: Collection[str]) -> list[Estimate]:
     """List the layouts over the keys `vary`, fastest first, each with the least recomputation that fits."""
     fits = []
@@ -44,7 +38,8 @@ def ranked_layouts(job: JobSpec, gpus: int, estimator: Estimator, vary: Collecti
 
 def best_layout(job: JobSpec, gpus: int, estimator: Estimator) -> JobSpec:
     """Keep what the recipe sets, and choose the rest. If nothing fits the memory, take what needs the least."""
-    vary = open_keys(job)
+    fixed = job.recipe.parallel.model_fields_set | job.recipe.speed.model_fields_set
+    vary = [key for key in LAYOUT_KEYS if key not in fixed]
     candidates = _possible(job, gpus, estimator.hardware.gpus_per_node, vary)
     if not candidates:
         layout, rows = job.recipe.parallel, job.recipe.train.global_batch
@@ -95,10 +90,9 @@ def _possible(job: JobSpec, gpus: int, node: int, vary: Collection[str]) -> list
     for values in product(*(each if key in vary else [getattr(layout, key)] for key, each in options.items())):
         keys = dict(zip(options, values, strict=True))
         dp, spare = divmod(gpus, keys["tp"] * keys["pp"])
-        pointless = (keys["pp"] == 1 and keys["schedule"] != "1f1b" and "schedule" in vary) or (
-            dp == 1 and keys["zero"] > 1 and "zero" in vary
-        )
-        if spare or pointless or train.global_batch % dp:
+        needless_schedule = keys["pp"] == 1 and keys["schedule"] != "1f1b" and "schedule" in vary
+        needless_zero = dp == 1 and keys["zero"] > 1 and "zero" in vary
+        if spare or needless_schedule or needless_zero or train.global_batch % dp:
             continue
         micro_batch = max(size for size in range(1, train.micro_batch + 1) if train.global_batch // dp % size == 0)
         if "sequence" in vary:
@@ -123,7 +117,7 @@ def _possible(job: JobSpec, gpus: int, node: int, vary: Collection[str]) -> list
 
 
 def fit_to_this_machine(recipe: Recipe, place: RankInfo | None, estimator: Estimator | None = None) -> Recipe:
-    """Settle the layout. On GPUs, a recipe that does not set `parallel.dp` gets the best one that its keys allow."""
+    """Choose the layout. On GPUs, a recipe that does not set `parallel.dp` gets the best one that its keys allow."""
     gpus, layout, given_ranks = torch.cuda.device_count(), recipe.parallel, place.size if place else None
     # With too few GPUs for the recipe's own keys, `fit_to_world` has the better advice.
     if gpus and layout.device != "cpu" and layout.dp is None and layout.ranks <= (given_ranks or gpus):

@@ -1,4 +1,4 @@
-"""One optimizer step at full size, through the real engine and DeepSpeed, with no GPU and no other ranks."""
+"""Runs one optimizer step at full size, through the real engine and DeepSpeed, with no GPU and no other ranks."""
 
 import gc
 import os
@@ -54,7 +54,7 @@ class Rehearsal:
 
 def trace_rank(job: JobSpec, hardware: Hardware, rank: int) -> RankTrace:
     recipe, layout, spec = job.recipe, job.recipe.parallel, job.spec
-    recorder = Recorder(hardware, recipe.speed, _ranks_of)
+    recorder = Recorder(hardware, recipe.speed, lambda name: dist.get_process_group_ranks(_resolve_process_group(name)))
     with as_one_rank_of(layout.ranks, rank):
         mesh = Mesh.create(layout, META)
         stage = job.build(mesh.pipeline, spec.cost.split(mesh.pipeline, layout.split), mesh.tensor)
@@ -75,10 +75,6 @@ def _allocate(unit: Unit) -> None:
     """Make the weights anew while the recorder watches, since the engine may keep those that it does not train."""
     for parameter in unit.module.parameters():
         parameter.data = torch.empty_like(parameter)
-
-
-def _ranks_of(name: Any) -> list[int]:
-    return dist.get_process_group_ranks(_resolve_process_group(name))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Plays the ranks' recorded events against each other, to find what each waits for.
+"""Replays the ranks' recorded events together, to find what each waits for.
 
 Traffic is hidden only as far as compute runs between its start and its wait.
 """
@@ -16,17 +16,8 @@ from ..parallel.dealing import deal
 from .tracing import Collective, Compute, Event
 
 Floats = NDArray[np.float64]
-PARTS = (
-    "matmuls",
-    "attention",
-    "elementwise",
-    "optimizer",
-    "tensor_parallel_traffic",
-    "data_parallel_traffic",
-    "pipeline_traffic",
-    "bubble",
-    "slowest_replica",
-)
+_TRAFFIC = ("tensor_parallel_traffic", "data_parallel_traffic", "pipeline_traffic")
+PARTS = ("matmuls", "attention", "elementwise", "optimizer", *_TRAFFIC, "bubble", "slowest_replica")
 # Web text: log-normal lengths. A kernel works in tiles, so a document costs as if it were somewhat longer.
 MEDIAN_DOCUMENT, DOCUMENT_SIGMA, SHORTEST_DOCUMENT, TILE = 620, 1.03, 20, 256
 SAMPLED_STEPS = 16
@@ -76,13 +67,13 @@ class _Timeline:
         running = {rank: self._play(rank, events) for rank, events in enumerate(traces)}
         while running:
             before = len(running), sum(map(len, self._started.values()))
-            running = {rank: predictor for rank, predictor in running.items() if next(predictor, False)}
+            running = {rank: replay for rank, replay in running.items() if next(replay, False)}
             assert before != (len(running), sum(map(len, self._started.values()))), "the ranks wait for each other"
         self.seconds = float(np.max(self.clocks, axis=(0, 2)).mean())
         self.spent["bubble"] += sum(self.seconds - clock.mean() for clock in self.clocks)
 
     def _play(self, rank: int, events: list[Event]) -> Iterator[bool]:
-        """Yield whenever this rank waits for one that has not got so far."""
+        """Replay a rank's events, and yield whenever it waits for a rank that is behind."""
         places: dict[Collective, tuple[Any, int]] = {}
         for event in events:
             if isinstance(event, Compute):
@@ -103,7 +94,7 @@ class _Timeline:
                 self._wait(rank, event.collective, self._end(channel, number))
 
     def _end(self, channel: Any, number: int) -> Floats:
-        """A channel carries one collective at a time, from when its last rank has started it."""
+        """Return when a collective ends. A channel runs one at a time, once its last rank has started it."""
         ended, (name, stages, _) = self._ended[channel], channel
         while len(ended) <= number:
             calls, starts = zip(*(self._started[channel, stage][len(ended)] for stage in stages), strict=True)

@@ -48,7 +48,7 @@ class Compute:
 
 @dataclass(eq=False)
 class Collective:
-    """As an event, this is its start."""
+    """Describes a collective. In a list of events, it marks the start."""
 
     kind: str
     ranks: tuple[int, ...]
@@ -67,10 +67,10 @@ Event = Compute | Collective | Wait
 
 
 class Recorder(TorchDispatchMode):
-    """Prices each operator by the hardware's constants. Whatever the host reads from the device is zero."""
+    """Estimates each operator's time from the hardware's constants. Whatever the host reads from the device is zero."""
 
     def __init__(self, hardware: Hardware, speed: PerformanceConfig, ranks_of: Callable[[str], Sequence[int]]) -> None:
-        """`ranks_of` gives a process group's members by its name."""
+        """Start an empty trace. `ranks_of` gives a process group's members by its name."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.hardware, self.speed, self.ranks_of = hardware, speed, ranks_of
         self.events: list[Event] = []
@@ -165,20 +165,17 @@ class Recorder(TorchDispatchMode):
             for number, both in enumerate(self._stage.documents)
             if any(isinstance(each, Packed) and each.offsets.untyped_storage() is offsets for each in both)
         )
-        self._compute(
-            "attention", self.hardware.attention_seconds(pairs, heads * head_size, backend, backward), micro_batch
-        )
+        seconds = self.hardware.attention_seconds(pairs, heads * head_size, backend, backward)
+        self._compute("attention", seconds, micro_batch)
 
-    def _as_if_compiled(
-        self, layer: Layer, forward: Callable[..., Tensor], hidden: Tensor, attention_context: Any
-    ) -> Tensor:
+    def _as_if_compiled(self, layer: Layer, forward: Callable[..., Tensor], hidden: Tensor, context: Any) -> Tensor:
         """Run a layer eagerly, with one constant in place of the kernels that the compiler would fuse."""
-        sizes = len(attention_context.cos), hidden.shape[:-1].numel(), layer.mlp.group.size
+        sizes = len(context.cos), hidden.shape[:-1].numel(), layer.mlp.group.size
         ahead, back = (self.hardware.compiled_layer_seconds(layer.config, *sizes, each) for each in (False, True))
         if layer.mlp.recompute:  # the backward kernel also writes SwiGLU's output
             back += self.hardware.memory_seconds(sizes[0] * layer.config.ffn_dim / sizes[2] * hidden.element_size())
         first, self._in_layer = torch._C._autograd._get_sequence_nr(), True
-        output = forward(hidden, attention_context)
+        output = forward(hidden, context)
         self._in_layer = False
         self._compute("elementwise", ahead)
         if output.requires_grad:

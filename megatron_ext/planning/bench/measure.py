@@ -1,4 +1,4 @@
-"""Time, peak memory, and the floor: the same matrix products alone."""
+"""Measures time, peak memory and the floor, which is the time of the same matmuls run alone."""
 
 import os
 import time
@@ -16,7 +16,7 @@ MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm")
 
 
 def best_seconds(works: Mapping[str, Work], device: torch.device, repeats: int) -> dict[str, float]:
-    """The works take turns, so that a slow spell of the machine falls on all. The first turn only warms up."""
+    """Return each work's best time after a warm-up. They take turns, so that machine noise affects all alike."""
     seconds = dict.fromkeys(works, float("inf"))
     for turn in range(repeats + 1):
         for name, work in works.items():
@@ -29,7 +29,7 @@ def best_seconds(works: Mapping[str, Work], device: torch.device, repeats: int) 
 
 
 def peak_bytes(work: Work, device: torch.device) -> int:
-    """Of the tensors that `work` allocates, as the allocator reports them."""
+    """Return the peak memory of the tensors that `work` allocates, as the allocator reports them."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -44,7 +44,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 
 def floor_of(work: Work) -> Work:
-    """Watches `work` once, and returns what repeats only its matrix products and attention kernels."""
+    """Run `work` once, and return a function that replays only its matmuls and attention kernels."""
     with _Recorder() as recorder:
         work()
 

@@ -1,7 +1,7 @@
 """Makes the rows of `foresight bench`."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -14,7 +14,7 @@ from ...launch.devices import hardware
 from ...objectives.combined import ObjectiveSpecs
 from ...objectives.ntp import NextToken
 from ...objectives.registry import Registry
-from .measure import Work, best_seconds, floor_of, peak_bytes
+from .measure import best_seconds, floor_of, peak_bytes
 from .workloads import Workload
 
 LEVELS = ("loss", "stage", "step")
@@ -27,16 +27,14 @@ SIZES = {
 
 
 def choose(names: str, horizon: int) -> ObjectiveSpecs:
-    """Names joined by `+`."""
+    """Look up the objectives in `names`, which are joined by `+`."""
     registry, chosen = Registry(), {}
     for name in set(names.split("+")) - {NextToken.name}:
         if name not in registry.names:
             raise InputError(f"--objectives: {name} is unknown; {suggest(name, registry.names)}")
         config = registry[name].Config
-        chosen[name] = (
-            registry[name],
-            config.model_validate({"horizon": horizon} if "horizon" in config.model_fields else {}),
-        )
+        settings = {"horizon": horizon} if "horizon" in config.model_fields else {}
+        chosen[name] = registry[name], config.model_validate(settings)
     return chosen
 
 
@@ -50,17 +48,11 @@ def describe(workload: Workload) -> str:
     )
 
 
-def _work(workload: Workload, level: str) -> AbstractContextManager[Work]:
-    if level == "step":
-        return workload.step()
-    return nullcontext(workload.loss_pass() if level == "loss" else workload.stage())
-
-
 def figures(workload: Workload, level: str, repeats: int) -> Iterator[str]:
     plain = replace(workload, speed=workload.speed.model_copy(update={"compile": False, "recompute": "none"}))
-    with ExitStack() as held:
-        floor = floor_of(plain.loss_pass() if level == "loss" else plain.stage())
-        work = held.enter_context(_work(workload, level))
+    one_pass = Workload.loss_pass if level == "loss" else Workload.stage
+    floor = floor_of(one_pass(plain))
+    with workload.step() if level == "step" else nullcontext(one_pass(workload)) as work:
         seconds = best_seconds({"work": work, "floor": floor}, workload.device, repeats)
         memory = peak_bytes(work, workload.device)
     passes = workload.micro_batches if level == "step" else 1

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...config.layout import PipelineLayout
 from ...config.model import LlamaConfig, PerformanceConfig, Precision
 from ...engine.spec import ModelSpec
-from ...engine.stage import Stage, Unit
+from ...engine.stage import Stage
 from ...launch.world import RankInfo, join
 from ...model.attention import AttentionContext
 from ...model.batch import NO_LABEL, Batch, ahead
@@ -44,14 +44,8 @@ class Workload:
     @property
     def spec(self) -> ModelSpec:
         teacher = self.model if reads_teacher(self.chosen) else None
-        return ModelSpec(
-            self.model,
-            self.chosen,
-            self.seq_len,
-            self.precision,
-            teacher=teacher,
-            stored_states=not self.online_teacher,
-        )
+        stored = not self.online_teacher
+        return ModelSpec(self.model, self.chosen, self.seq_len, self.precision, teacher=teacher, stored_states=stored)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -62,7 +56,7 @@ class Workload:
         return self.spec.cost
 
     def batch(self) -> Batch:
-        """Each row is one document, as the FLOP convention and a plain causal model have it."""
+        """Draw random rows of one document each, as the FLOP convention and a plain causal model assume."""
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(self.model.vocab_size, (self.rows, self.seq_len), generator=generator).to(self.device)
         positions = torch.arange(self.seq_len, device=self.device).expand_as(tokens)
@@ -72,7 +66,9 @@ class Workload:
         with self.device:
             stage = Stage(self.spec, self.speed, pipeline, split, TensorGroup())
         for unit in stage.units():
-            _fill(unit)
+            for parameter in unit.module.parameters():
+                if parameter.ndim == 2:
+                    nn.init.normal_(parameter, std=0.02)
             unit.module.to(self.device, self.dtype)
         stage.begin_step([(self.batch().pack(),)], 1, LossAccumulator())
         return stage
@@ -81,7 +77,7 @@ class Workload:
         return torch.randn(self.rows, self.seq_len, self.model.dim, device=self.device, dtype=self.dtype)
 
     def loss_pass(self) -> Work:
-        """The head and the objectives, forward and backward, from the last layer's states."""
+        """Return work that runs the head and the objectives, forward and backward, from the last layer's states."""
         stage, batch = self.build(PipelineLayout(), LayerSplit([range(0)], [range(0)])), self.batch()
         trunk, final, embedding = inputs = [self.states().requires_grad_() for _ in range(3)]
         documents = stage.documents[0][0]
@@ -97,12 +93,10 @@ class Workload:
         return work
 
     def stage(self, pipeline: PipelineLayout | None = None, split: LayerSplit | None = None) -> Work:
-        """One micro-batch, forward and backward, through one rank of a pipeline: by default, of one stage."""
+        """Return work that runs a micro-batch forward and backward on one pipeline rank, by default the only one."""
         pipeline = pipeline or PipelineLayout()
         stage = self.build(pipeline, split or self.cost.split(pipeline))
-        micro_batch = self._micro_batch(
-            carrying=reads_teacher(self.chosen) and not (pipeline.first and self.online_teacher)
-        )
+        micro_batch = self._micro_batch(pipeline.first)
         inputs = micro_batch if pipeline.first else (self.states().requires_grad_(), *micro_batch)
         upstream = None if pipeline.last else self.states()
 
@@ -115,7 +109,7 @@ class Workload:
         return work
 
     def engine(self) -> "Engine":
-        """The process must have joined a group of its own: see `alone`."""
+        """Build the engine. The process must have joined a group of its own: see `alone`."""
         from ...config.recipe import Optimizer, Parallel, Train
         from ...engine.pipeline import Engine
 
@@ -125,33 +119,22 @@ class Workload:
 
     @contextmanager
     def step(self) -> Iterator[Work]:
-        """Through DeepSpeed, with clipping and AdamW."""
+        """Yield work that takes one optimizer step through DeepSpeed, with clipping and AdamW."""
         engine = self.engine()
-        batches = [
-            self._micro_batch(carrying=reads_teacher(self.chosen) and not self.online_teacher)
-        ] * self.micro_batches
-
-        def work() -> None:
-            engine.train(batches, 1, LossAccumulator(), lr=1e-6)
-
+        batches = [self._micro_batch(first_stage=True)] * self.micro_batches
         try:
-            yield work
+            yield lambda: engine.train(batches, 1, LossAccumulator(), lr=1e-6)
         finally:
             engine.close()
 
-    def _micro_batch(self, carrying: bool) -> tuple[Tensor, ...]:
+    def _micro_batch(self, first_stage: bool) -> tuple[Tensor, ...]:
+        carrying = reads_teacher(self.chosen) and not (first_stage and self.online_teacher)
         return self.batch().pack(), *([self.states().view(torch.uint8)] if carrying else [])
-
-
-def _fill(unit: Unit) -> None:
-    for parameter in unit.module.parameters():
-        if parameter.ndim == 2:
-            nn.init.normal_(parameter, std=0.02)
 
 
 @contextmanager
 def alone(device: torch.device) -> Iterator[None]:
-    """This process as a job of one rank."""
+    """Run this process as a job of one rank."""
     with tempfile.TemporaryDirectory() as folder:
         join(RankInfo(0, 0, 1, f"file://{folder}/rendezvous"), device.type)
         try:
