@@ -6,7 +6,7 @@ from typing import Any
 
 from data_pipeline.errors import InputError
 from data_pipeline.processes import die_with
-from megatron_ext.eval.benchmarks.availability import check_data_is_there
+from megatron_ext.eval.benchmarks.availability import SUITES, check_data_is_there
 
 from ..checkpoint.hugging_face import locate
 from ..config.loading import load_tree
@@ -48,7 +48,7 @@ def _check_evaluation(arguments: Namespace) -> None:
     if arguments.waiting and (others := set(given) - {"device", "batch_size"}):
         raise InputError(f"--waiting takes the run's own settings; leave out --{min(others).replace('_', '-')}")
     if not (arguments.waiting or given.get("tasks")):
-        raise InputError("--tasks is missing; name the harness's tasks, or the suite fsp or nextlat")
+        raise InputError(f"--tasks is missing; name the harness's tasks, or the suite {' or '.join(SUITES)}")
     check_data_is_there(parse_section(Evaluation, given))
 
 

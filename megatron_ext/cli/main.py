@@ -23,10 +23,11 @@ def run(words: list[str]) -> None:
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     if getattr(arguments, "nodes", None) or getattr(arguments, "gpus", None):
         arguments.overrides.append("parallel.dp=null")  # --nodes or --gpus sets dp, so the old one must not be checked
-    from .checks import check_arguments  # after `--help`, which needs nothing
-
-    check_arguments(arguments)
     module, function = arguments.run.split(":")
+    if module != "bench":  # which runs with little but torch installed
+        from .checks import check_arguments  # after `--help`, which needs nothing
+
+        check_arguments(arguments)
     getattr(importlib.import_module(f".{module}", __package__), function)(arguments)
 
 

@@ -69,7 +69,7 @@ Event = Compute | Collective | Wait
 class Recorder(TorchDispatchMode):
     """Estimates each operator's time from the hardware's constants. Whatever the host reads from the device is zero."""
 
-    def __init__(self, hardware: Hardware, speed: PerformanceConfig, ranks_of: Callable[[str], Sequence[int]]) -> None:
+    def __init__(self, hardware: Hardware, speed: PerformanceConfig, ranks_of: Callable[[Any], Sequence[int]]) -> None:
         """Start an empty trace. `ranks_of` gives a process group's members by its name."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.hardware, self.speed, self.ranks_of = hardware, speed, ranks_of

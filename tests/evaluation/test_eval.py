@@ -100,9 +100,9 @@ def test_runs_checkpoints_and_folders_are_scored_once_for_the_same_weights_and_s
 
 def test_a_checkpoint_knows_its_run_through_a_link_to_it_or_to_another_disk(tmp_path, run):
     (best := tmp_path / "best").symlink_to(run / "checkpoints/step-00000001")
-    assert Model.named(str(best)).run == run
+    assert Model.named(str(best)).run.path == run
     (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
-    assert Model.named(str(run)).run == run
+    assert Model.named(str(run)).run.path == run
 
 
 @pytest.mark.parametrize("suffix", ["gz", "xz", "zip"])
@@ -259,7 +259,7 @@ def test_what_cannot_be_evaluated_is_refused_in_one_line(tmp_path, run, teacher_
         assert "\n" not in str(refusal.value)
     monkeypatch.setenv("PATH", "/nonexistent")
     with pytest.raises(InputError, match="install bubblewrap"):
-        command("eval", run, "--tasks", "humaneval", "--allow-code")
+        command("eval", run, "--tasks", "humaneval", "--allow-code", "--include-path", own)
 
 
 def test_chosen_checkpoints_wait_for_their_scores_which_reach_the_run_and_wandb(tmp_path, trained, tasks):

@@ -30,8 +30,6 @@ def steps_saved(job):
 
 
 def _outcome(job, deadline=None):
-    pass
-
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             run_phases(on_rank_zero(job.plan), [], torch.device("cpu"), StopRequest(deadline))
