@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import InputError, about
 from data_pipeline.processes import die_with
 from megatron_ext.eval.benchmarks.availability import SUITES, check_data_is_there
 
@@ -18,7 +18,10 @@ from ..runs.directory import RECORD, RunDirectory
 
 def check_arguments(arguments: Namespace) -> None:
     if "recipe" in arguments:
-        check_keys(load_tree(arguments.recipe, arguments.overrides))
+        recipe = check_keys(load_tree(arguments.recipe, arguments.overrides))
+        if arguments.run == "train:train" and recipe.branch_from and not RunDirectory(recipe.run_dir).exists:
+            with about("branch_from"):
+                _check_run(Path(recipe.branch_from))
     if "source" in arguments:
         _check_run(arguments.source)
     for path in getattr(arguments, "runs", ()):

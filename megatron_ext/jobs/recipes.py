@@ -27,8 +27,8 @@ def load_base(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return from_tree(load_tree(name, overrides))
 
 
-def from_tree(tree: Tree) -> Recipe:
-    recipe = check_keys(tree)
+def from_tree(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
+    recipe = check_keys(tree, sibling)
     if not (recipe.objectives or recipe.plugins):
         return recipe
     from ..objectives.registry import chosen_objectives  # only now, since it loads torch
@@ -38,15 +38,16 @@ def from_tree(tree: Tree) -> Recipe:
     return recipe.model_copy(update={"objectives": objectives})
 
 
-def check_keys(tree: Tree) -> Recipe:
+def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
     """Return a recipe, or a study's base, with all but its objectives' keys checked. This does not load torch."""
     tree = {key: value for key, value in tree.items() if key != "sweep"}
     if isinstance(model := tree.get("model"), dict) and isinstance(source := model.get("init_from"), str) and source:
         tree["model"] = _with_imported_shape(model, source)
     recipe = parse_recipe(tree)
     run = RunDirectory(recipe.run_dir)
-    origins = [run, run.teacher, *([RunDirectory.containing(Path(recipe.branch_from))] if recipe.branch_from else [])]
-    if begun := next((each for each in origins if each.exists), None):
+    parent = RunDirectory.containing(Path(recipe.branch_from)) if recipe.branch_from else None
+    # A new seed of a study goes on as its `sibling` began.
+    if begun := next((each for each in (run, run.teacher, parent, sibling) if each and each.exists), None):
         return parse_recipe(merge(earlier_behaviour(begun.stored_keys(), recipe.objectives), tree))
     return recipe
 

@@ -25,6 +25,7 @@ from ..config.section import Count, Section, Size, parse_section
 from ..monitoring.progress import say
 from ..runs.directory import RunDirectory
 from ..runs.identity import FREE_KEYS
+from ..runs.migrations import without_earlier_behaviour
 from .datasets import Pending, pending_data, with_data_path
 from .job import check_before_data, plan_job
 from .recipes import from_tree
@@ -68,7 +69,7 @@ class Study:
         if recipe.run_dir in self.fixed_teachers:
             return True
         wrapped_up = (recipe.data.reverse or is_exported(checkpoint)) and not waiting(folder, recipe.evaluation)
-        return plan_job(recipe, claimed=False).done and wrapped_up
+        return wrapped_up and not pending_data(recipe) and plan_job(recipe, claimed=False).done  # which would pack it
 
 
 def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Recipe]) -> Study:
@@ -81,11 +82,12 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
     base = fit(from_tree(tree))
     path = with_data_path(base).data.path
     runs: dict[str, tuple[Recipe, Recipe | None]] = {}
+    begun = {_arm(file.parent.name): RunDirectory(file.parent) for file in Path(base.run_dir).glob("*/checkpoints")}
     for label, changes in _points(sweep, list(base.objectives)):
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
-            recipe = fit(from_tree(point))  # first, since until the data is made only its recipe knows its sizes
+            recipe = fit(from_tree(point, begun.get(_arm(label))))  # first: only this recipe knows the data's sizes
             if path is not None and not changes.get("data", {}).keys() & set(ALTERNATIVES["data"]):
                 recipe = recipe.changed(data={"path": path, "prepare": None, "testbed": None})
             check_before_data(recipe)
@@ -97,6 +99,11 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
             recipe = recipe.model_copy(update={"teacher": recipe.teacher.model_copy(update={"path": teacher.run_dir})})
         runs[recipe.run_dir] = recipe, teacher
     return Study(base, list(runs.values()), frozenset(teacher.run_dir for _, teacher in runs.values() if teacher))
+
+
+def _arm(label: str) -> str:
+    """Return a run's name without its seed and its budget of tokens."""
+    return re.sub(r"((^|-)unique(\d+|-all))?((^|-)seed\d+)?$", "", label)
 
 
 def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
@@ -131,6 +138,7 @@ def _shared_teacher(student: Recipe, base: Recipe) -> Recipe:
     """Return the teacher, named by a hash of all that decides its weights, less a length taken from the student."""
     teacher = teacher_recipe(student)
     decisive = teacher.model_dump(mode="json", exclude=FREE_KEYS, exclude_defaults=True)
+    decisive = without_earlier_behaviour(decisive, teacher.model_dump(mode="json"))
     own_length = [student.teacher.train.get(key) for key in LENGTHS]
     if any(getattr(student.train, key) != getattr(base.train, key) for key in LENGTHS):
         own_length = [getattr(teacher.train, key) for key in LENGTHS]

@@ -23,3 +23,13 @@ def earlier_behaviour(stored: Tree, objectives: Iterable[str]) -> Tree:
     values = flatten(stored)
     added = added_keys([name for name in objectives if name in stored.get("objectives", {})])
     return reduce(merge, (nested(key, old) for key, old in added.items() if values.get(key, old) == old), {})
+
+
+def without_earlier_behaviour(settings: Tree, whole: Tree) -> Tree:
+    """Return a teacher's `settings` with each added key only if `whole` has a new value, so that old names hold."""
+    for key, old in added_keys(()).items():
+        section, name = key.split(".")
+        kept = {each: value for each, value in settings.pop(section, {}).items() if each != name}
+        if kept := kept | ({name: whole[section][name]} if whole[section][name] != old else {}):
+            settings[section] = kept
+    return settings

@@ -14,6 +14,8 @@ from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.config.merging import flatten
 from megatron_ext.jobs.recipes import load_recipe
+from megatron_ext.jobs.study import load_study
+from megatron_ext.launch.world import fit_to_world
 from megatron_ext.runs import migrations
 from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.runs.identity import FREE_KEYS
@@ -77,3 +79,21 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(tmp_path, text_data, monkey
     assert values(today.recipe()) == (0, 0.5) and values(today.but("", tmp_path / "new").recipe()) == (0.1, 1)
     with pytest.raises(InputError, match=r"optimizer\.weight_decay: 0.0 -> 0.1"):
         today.but("optimizer.weight_decay=0.1").plan()
+
+
+def test_an_old_study_keeps_its_teacher_and_gives_a_new_seed_its_behaviour(tmp_path, text_data, monkeypatch):
+    def runs(settings):
+        job = Job(tmp_path, text_data, f"sweep.objectives=[fsp_revlm] teacher.seed=0 {settings}")
+        return load_study(job.arguments[0], job.arguments[1:], lambda recipe: fit_to_world(recipe, None, 0)).runs
+
+    monkeypatch.setattr(migrations, "ADDED_KEYS", {})
+    student, teacher = runs("sweep.seeds=[0]")[-1]
+    (run := RunDirectory(student.run_dir)).checkpoints.mkdir(parents=True)
+    run.write_recipe(student)
+    stored = run.stored_keys()
+    del stored["optimizer"]["weight_decay"]
+    run.recipe_file.write_text(yaml.safe_dump(stored))
+
+    monkeypatch.setattr(migrations, "ADDED_KEYS", {"optimizer.weight_decay": 0.0})
+    (same, _), (old, _), (new, _) = runs("sweep.seeds=[0,1]")
+    assert same.run_dir == teacher.run_dir and old.optimizer.weight_decay == new.optimizer.weight_decay == 0
