@@ -13,8 +13,8 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from megatron_ext.checkpoint.hugging_face import to_hugging_face
+from megatron_ext.cli.arguments import add_workload_options
 from megatron_ext.cli.bench import workload_from
-from megatron_ext.cli.bench_options import add_workload_options
 from megatron_ext.planning.bench.measure import best_seconds
 from megatron_ext.planning.bench.table import choose, describe
 from megatron_ext.planning.bench.workloads import alone

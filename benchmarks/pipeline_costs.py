@@ -6,8 +6,8 @@ python benchmarks/pipeline_costs.py [--stages 3] [the options of `foresight benc
 import argparse
 from dataclasses import replace
 
+from megatron_ext.cli.arguments import add_workload_options
 from megatron_ext.cli.bench import workload_from
-from megatron_ext.cli.bench_options import add_workload_options
 from megatron_ext.config.layout import PipelineLayout
 from megatron_ext.planning.bench.measure import best_seconds
 from megatron_ext.planning.bench.table import choose, describe

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
-from megatron_ext.checkpoint.waiting import SCORE
+from megatron_ext.checkpoint.store import SCORE
 
 FORMAT = 1
 DECODING, ANALYSIS, STREET_MAP = "decoding.json", "analysis.json", "street-map.json"

@@ -10,8 +10,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.writing import token_dtype
 from megatron_ext.checkpoint.export import is_exported
-from megatron_ext.checkpoint.store import Checkpoint
-from megatron_ext.checkpoint.waiting import waiting
+from megatron_ext.checkpoint.store import Checkpoint, waiting
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.engine.backends import check_backends
 from megatron_ext.engine.spec import dtype_of

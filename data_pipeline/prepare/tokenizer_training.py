@@ -10,8 +10,7 @@ import sentencepiece
 from ..atomic import new_folder
 from ..errors import InputError
 from ..processes import cores
-from ..sentencepiece_model import MODEL_FILE, convert
-from ..tokenizer import Tokenizer
+from ..tokenizer import MODEL_FILE, Tokenizer, convert
 from .sources import Unit
 
 SAMPLE_CHARACTERS = 200_000_000

@@ -5,12 +5,9 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from ..load.dataset import Dataset
-from .a5 import A5
 from .base import SETTINGS, Testbed
-from .countdown import Countdown
 from .manhattan import STREETS, Manhattan
-from .path_star import PathStar
-from .siblings import Siblings
+from .puzzles import A5, Countdown, PathStar, Siblings
 
 __all__ = ["A5", "BY_NAME", "AnyTestbed", "Countdown", "Manhattan", "PathStar", "Siblings", "Testbed", "testbed_of"]
 

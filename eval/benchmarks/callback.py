@@ -9,7 +9,7 @@ from typing import TextIO
 
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.saving import prune
-from megatron_ext.checkpoint.waiting import waiting
+from megatron_ext.checkpoint.store import waiting
 from megatron_ext.config.recipe import Evaluation, Recipe
 from megatron_ext.monitoring.progress import say, warn
 from megatron_ext.monitoring.wandb import catch_up

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -12,19 +13,23 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import lm_eval.evaluator
+import numpy as np
+from lm_eval.loggers import EvaluationTracker
+from lm_eval.loggers.utils import get_commit_from_path
+from lm_eval.tasks import TaskManager
 
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
-from megatron_ext.checkpoint.waiting import SCORE, mark_evaluated, waiting
+from megatron_ext.checkpoint.store import SCORE, mark_evaluated, waiting
 from megatron_ext.config.recipe import Evaluation, Recipe
 from megatron_ext.config.section import parse_section
 from megatron_ext.monitoring.wandb import catch_up
 from megatron_ext.runs.directory import RunDirectory
 
 from ..models import Model
-from ..scores import Score
+from ..scores import Items, Score
 from .backends import devices_for, language_model, precision_on
-from .harness import run_harness
 from .problems import PROBLEM_SETS
 from .sampling import GENERATIONS, judge, sample
 from .sandbox import Sandbox
@@ -32,6 +37,7 @@ from .tasks import Benchmark, load_benchmarks, sampled_names
 
 VLLM_CHUNK_SIZE = 1024  # samples; vLLM batches them itself
 AUTO_CHUNK_SIZE = 64
+HEADLINES = ("acc_norm", "acc", "exact_match", "word_perplexity")  # the first that a task has
 
 
 def prepare(settings: Evaluation) -> list[Benchmark]:
@@ -121,3 +127,58 @@ def evaluate_waiting(recipe: Recipe, changes: dict[str, Any]) -> Iterator[list[S
     if recipe.wandb.project:
         with suppress(InputError), run.claim():  # while the run trains, it sends the scores itself
             catch_up(recipe)
+
+
+def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation, folder: Path) -> Score:
+    """Run one benchmark through lm-evaluation-harness, and keep the harness's own result files."""
+    # The harness's version calls git, which complains outside a repository.
+    lm_eval.evaluator.get_git_commit_hash = lambda: get_commit_from_path(Path.cwd())
+    tracker = EvaluationTracker(output_path=str(folder / "results.json"))
+    try:
+        results = lm_eval.evaluator.simple_evaluate(
+            lm,
+            {"pretrained": model},
+            [benchmark.task],
+            limit=settings.limit,
+            batch_size=settings.batch_size,
+            gen_kwargs={"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else None,
+            bootstrap_iters=1000,
+            task_manager=TaskManager(include_defaults=False),
+            evaluation_tracker=tracker,
+        )
+    except AssertionError as error:
+        if "max tokens to generate" not in str(error):
+            raise
+        raise InputError(f"--max-new-tokens: {error} Set it lower.") from None
+    samples, metrics = results.pop("samples"), {}
+    for key, value in results["results"][benchmark.name].items():
+        if "," in key and "_stderr" not in key and isinstance(value, int | float):
+            metrics[key.removesuffix(",none")] = value if math.isfinite(value) else None
+    if not metrics:  # a group that aggregates nothing
+        metrics = {
+            f"{task}/{key.removesuffix(',none')}": value
+            for task, figures in results["results"].items()
+            for key, value in figures.items()
+            if "," in key and "_stderr" not in key and isinstance(value, float)
+        }
+    headline = next((key for name in HEADLINES for key in metrics if key.split(",")[0] == name), next(iter(metrics)))
+    items = _items([each for task in sorted(samples) for each in samples[task]], headline, metrics[headline])
+    tracker.save_results_aggregated(results, samples)
+    for task, its_samples in samples.items():
+        tracker.save_results_samples(task, its_samples)
+    return benchmark.score(metrics=metrics, headline=headline, items=items)
+
+
+def _items(samples: list[dict[str, Any]], headline: str, value: float | None) -> Items | None:
+    """Return the per-document values, or None for a metric, such as BLEU, that they do not add up to."""
+    metric, _, chosen_filter = headline.partition(",")
+    values = [each.get(metric) for each in samples if each["filter"] == (chosen_filter or "none")]
+    try:
+        if metric.endswith("perplexity") and isinstance(values[0], tuple):
+            sums, weights = zip(*values, strict=True)
+            items = Items(kind="perplexity", values=list(sums), weights=list(weights))
+        else:
+            items = Items(kind="perplexity" if metric == "perplexity" else "mean", values=list(map(float, values)))  # type: ignore[arg-type]
+    except (TypeError, ValueError, IndexError):
+        return None
+    return items if value is not None and math.isclose(items.over(np.ones(len(values))), value, rel_tol=1e-6) else None

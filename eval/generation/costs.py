@@ -17,8 +17,7 @@ from data_pipeline.manifest import checksum
 
 from .draft_length import DraftLengthPolicy
 from .loading import Network
-from .sampler import Sampler
-from .session import DecodingSession
+from .session import DecodingSession, Sampler
 
 LENGTHS = (0, 1, 2, 3, 5, 8, 12)
 PROMPT_TOKENS = 64

@@ -8,9 +8,8 @@ import jinja2
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 
-from . import charts, formats, pictures, tables
-from .groups import cautions, group_records
-from .runs import find_decodings, find_records
+from . import charts, formats, tables
+from .runs import cautions, find_decodings, find_records, group_records
 
 MARK = '<meta name="generator" content="Foresight">'
 
@@ -31,8 +30,8 @@ def write_report(paths: list[Path], out: Path) -> list[str]:
     sections = {
         "Losses": charts.losses(groups),
         "Benchmarks": charts.benchmarks(groups),
-        "Testbeds": pictures.testbeds(groups),
-        "Analyses": pictures.analyses(groups),
+        "Testbeds": charts.testbeds(groups),
+        "Analyses": charts.analyses(groups),
         "Auxiliary terms": charts.terms(groups),
         "Drafts": charts.acceptance(decodings),
     }

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 from random import Random
 
-from data_pipeline.testbeds.a5 import A5
 from data_pipeline.testbeds.base import BOS, EOS, Example
-from data_pipeline.testbeds.countdown import Countdown
-from data_pipeline.testbeds.path_star import PathStar
-from data_pipeline.testbeds.siblings import Siblings
+from data_pipeline.testbeds.puzzles import A5, Countdown, PathStar, Siblings
 
 from .predictors import Predictor, complete, sampler
 

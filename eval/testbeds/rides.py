@@ -4,8 +4,7 @@ from collections import defaultdict
 from random import Random
 
 from data_pipeline.testbeds.base import BOS, EOS, Example
-from data_pipeline.testbeds.manhattan import Manhattan
-from data_pipeline.testbeds.streets import Streets
+from data_pipeline.testbeds.manhattan import Manhattan, Streets
 
 from .predictors import Predictor, complete, sampler
 from .puzzles import Figures

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from data_pipeline.testbeds.streets import COMPASS, Streets
+from data_pipeline.testbeds.manhattan import COMPASS, Streets
 
 from ..scores import StreetMap
 from .rides import follow

@@ -21,8 +21,7 @@ from data_pipeline.errors import InputError
 from ..config.recipe import Checkpointing, Evaluation
 from ..runs.directory import RECORD, RunDirectory
 from .boxes import Index, write_tensors
-from .store import INDEX, CheckpointMetadata, FileInfo, whole_checkpoints
-from .waiting import waits
+from .store import INDEX, CheckpointMetadata, FileInfo, waits, whole_checkpoints
 
 
 @dataclass(frozen=True)

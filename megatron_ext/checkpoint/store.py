@@ -1,6 +1,9 @@
-"""Finds and reads checkpoint folders and their metadata. docs/formats.md describes the format."""
+"""Finds and reads checkpoints, and those that a run resumes from or has yet to evaluate. See docs/formats.md."""
 
 import json
+import shutil
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +18,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 
 from ..config.model import LlamaConfig
+from ..config.recipe import Evaluation
 from ..parallel.layers import placements
 from ..runs.directory import RECORD, RunDirectory
 from .boxes import Stored, TensorFiles
@@ -23,6 +27,7 @@ FORMAT = 1
 INDEX = "tensors.json"
 WEIGHT = "weight/"
 READERS = 16
+SCORE = "score.json"
 
 
 class RunDescription(BaseModel):
@@ -132,3 +137,54 @@ def load_weights(module: nn.Module, files: TensorFiles, prefix: str) -> None:
     for place in placements(module, prefix):
         files.require(place.name, place.full_shape)
         files.read_into(place.name, place.offset, place.parameter)
+
+
+def newest_whole(run: RunDirectory, contents: bool) -> tuple[Checkpoint | None, dict[Path, DamagedError]]:
+    """Return the newest intact checkpoint (None if the run never had one) and any newer damaged ones. Read-only."""
+    damaged: dict[Path, DamagedError] = {}
+    for folder in reversed(run.checkpoint_folders()):
+        try:
+            checkpoint = Checkpoint.open(folder)
+            if contents:
+                checkpoint.verify()
+            return checkpoint, damaged
+        except DamagedError as error:
+            damaged[folder] = error
+    if damaged or run.saved_mark.exists() or run.export.exists():
+        cause = "; ".join(map(str, damaged.values())) or "its checkpoints are gone"
+        raise InputError(
+            f"run_dir: {run.path} has no usable checkpoint ({cause}); restore one, or start over in a new run_dir"
+        )
+    return None, damaged
+
+
+def recover(run: RunDirectory) -> Checkpoint | None:
+    """Return the checkpoint to resume from, and set damaged ones aside to be saved again. Hold the run's lock."""
+    for draft in run.checkpoints.glob(".step-*.partial"):
+        shutil.rmtree(draft)
+    checkpoint, damaged = newest_whole(run, contents=True)
+    for folder, error in damaged.items():
+        assert checkpoint is not None
+        aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
+        step = checkpoint.record.step
+        print(f"WARNING: {error}. It is now {aside.name}; falling back to step {step}.", file=sys.stderr)
+    return checkpoint
+
+
+def waits(checkpoint: Checkpoint, settings: Evaluation) -> bool:
+    """Return whether the recipe chose this checkpoint for an evaluation that is yet to come, which bars pruning."""
+    chosen = checkpoint.finished or (settings.every and checkpoint.record.step % settings.every == 0)
+    return bool(settings.tasks and chosen) and not _receipt(checkpoint, settings).exists()
+
+
+def waiting(run: RunDirectory, settings: Evaluation) -> list[Checkpoint]:
+    return [each for each in whole_checkpoints(run) if waits(each, settings)] if settings.tasks else []
+
+
+def mark_evaluated(checkpoint: Checkpoint, settings: Evaluation) -> None:
+    _receipt(checkpoint, settings).touch()
+
+
+def _receipt(checkpoint: Checkpoint, settings: Evaluation) -> Path:
+    asked = checksum((checkpoint.id + settings.model_dump_json(exclude={"every", "device", "batch_size"})).encode())
+    return checkpoint.run.scores / checkpoint.folder.name / f".done-{asked}"

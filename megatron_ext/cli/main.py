@@ -9,9 +9,7 @@ from pathlib import Path
 from data_pipeline.errors import InputError, Stopped
 
 from ..monitoring.noise import quiet_libraries
-from .arguments import add_command, positive
-from .bench_options import add_workload_options
-from .evaluation_options import add_evaluation_commands
+from .arguments import add_command, add_evaluation_commands, add_workload_options, positive
 
 
 def run(words: list[str]) -> None:
@@ -76,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--mfu", "--utilisation", metavar="PERCENT", type=positive, help="take GPU-hours from this MFU instead")
     add("--layouts", metavar="N", type=int, default=8, help="how many to list; default: 8")
 
-    add = add_command(commands, "rehearse", "rehearse:rehearse", "trace one step at full size, with no GPU", estimating)
+    add = add_command(commands, "rehearse", "plan:rehearse", "trace one step at full size, with no GPU", estimating)
     add("--json", action="store_true", help="print the student's figures and every collective")
 
     slurm = argparse.ArgumentParser(add_help=False)
@@ -84,10 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--site", metavar="FILE", type=Path, help="default: ~/.config/foresight/site.yaml, if it exists")
     add("--nodes", metavar="N", type=positive, help="fill them, with the best layout that the recipe allows")
     add("--dry-run", action="store_true", help="write the scripts, and queue nothing")
-    add_command(commands, "submit", "submit:submit", "queue a recipe's jobs with Slurm", recipe, slurm)
+    add_command(commands, "submit", "train:submit", "queue a recipe's jobs with Slurm", recipe, slurm)
 
     add = add_command(commands, "study", "train:study", "sweep objectives x seeds x data budgets", recipe, slurm)
-    add("--submit", dest="run", action="store_const", const="submit:submit_a_study", help="to Slurm")
+    add("--submit", dest="run", action="store_const", const="train:submit_a_study", help="to Slurm")
 
     add = add_command(commands, "export", "export:export_checkpoint", "write a checkpoint as a Hugging Face Llama")
     add("source", metavar="RUN", type=Path, help="a run (for its latest checkpoint), or a checkpoint")
@@ -130,11 +128,11 @@ def _add_data(data: argparse.ArgumentParser, recipe: argparse.ArgumentParser) ->
     add("--ranks", metavar="N", type=positive)
     add("--merge", action="store_true", help="pack what the ranks tokenized")
 
-    add = add_command(commands, "make", "make:make", "prepare the datasets that a recipe describes", recipe)
+    add = add_command(commands, "make", "data:make", "prepare the datasets that a recipe describes", recipe)
     add("--rank", metavar="R", type=int, help="tokenize only share R, from 0, of --ranks")
     add("--ranks", metavar="N", type=positive)
 
-    add = add_command(commands, "show", "show:show", "a dataset's statistics or documents, or a run's batch")
+    add = add_command(commands, "show", "data:show", "a dataset's statistics or documents, or a run's batch")
     add("location", metavar="DIR", help="a dataset or a run")
     add("--documents", action="store_true", help='decode the documents, one {"text": ...} a line')
     add("--split", choices=["train", "val"], default="train", help="for --documents; default: train")

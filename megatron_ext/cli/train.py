@@ -1,4 +1,4 @@
-"""Runs `foresight train` and `foresight study` on this machine."""
+"""Runs `foresight train`, `submit` and `study`: a recipe or a study, on this machine or through Slurm."""
 
 import os
 import shlex
@@ -11,7 +11,9 @@ from pathlib import Path
 from data_pipeline.errors import InputError
 from data_pipeline.processes import die_with
 from megatron_ext.eval.benchmarks.callback import EvaluationCallback
-from megatron_ext.eval.testbeds.callback import TestbedCallback
+from megatron_ext.eval.testbeds.metrics import TestbedCallback
+from megatron_ext.slurm.site import load_site
+from megatron_ext.slurm.submit import submit_recipe, submit_study
 
 from ..config.merging import LENGTHS
 from ..jobs.job import Job
@@ -91,3 +93,15 @@ def _say_what_next(job: Job, arguments: Namespace) -> None:
     say(f"Next, train for longer, {verb} it, draw its curves, or look at what it read:\n  {shlex.join(longer)}")
     for words in (use, ["report", folder, "--out", folder / "report.html"], ["data", "show", folder, "--step", 1]):
         say(f"  {shlex.join(map(str, [program, *words]))}")
+
+
+def submit(arguments: Namespace) -> None:
+    site = load_site(arguments.site)
+    recipe = site.fit(load_recipe(arguments.recipe, arguments.overrides), arguments.nodes)
+    submit_recipe(site, recipe, arguments.dry_run)
+
+
+def submit_a_study(arguments: Namespace) -> None:
+    site = load_site(arguments.site)
+    study = load_study(arguments.recipe, arguments.overrides, lambda recipe: site.fit(recipe, arguments.nodes))
+    submit_study(site, study, arguments.dry_run)

@@ -5,8 +5,7 @@ from typing import Literal
 
 from data_pipeline.errors import InputError
 
-from ..checkpoint.recovery import newest_whole, recover
-from ..checkpoint.store import Checkpoint
+from ..checkpoint.store import Checkpoint, newest_whole, recover
 from ..config.merging import LENGTHS
 from ..config.recipe import Recipe
 from ..config.teacher import about_teacher

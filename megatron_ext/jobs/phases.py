@@ -18,8 +18,7 @@ from ..config.recipe import Recipe
 from ..engine.backends import check_backends
 from ..engine.spec import dtype_of
 from ..launch.local import LocalRanks
-from ..launch.stopping import StopRequest
-from ..launch.watchdog import Watchdog
+from ..launch.stopping import StopRequest, Watchdog
 from ..launch.world import RankInfo, join
 from ..monitoring.progress import say
 from ..parallel.mesh import on_rank_zero

@@ -16,8 +16,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
 
 from ..checkpoint.export import is_exported
-from ..checkpoint.recovery import newest_whole
-from ..checkpoint.waiting import waiting
+from ..checkpoint.store import newest_whole, waiting
 from ..config.loading import load_tree
 from ..config.merging import ALTERNATIVES, LENGTHS, Tree, merge
 from ..config.recipe import Recipe

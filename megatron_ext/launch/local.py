@@ -19,8 +19,7 @@ import torch.distributed as dist
 from data_pipeline.errors import InputError, Stopped
 from data_pipeline.processes import become_child_of, cores
 
-from .stopping import SIGNALS, StopRequest
-from .watchdog import HUNG_STATUS
+from .stopping import HUNG_STATUS, SIGNALS, StopRequest
 from .world import RankInfo, join
 
 Work = Callable[[torch.device, StopRequest], None]

@@ -14,7 +14,7 @@ from data_pipeline.errors import InputError
 from ..config.checks import check_recipe
 from ..config.recipe import Recipe
 from ..monitoring.noise import quiet_libraries
-from .watchdog import Watchdog
+from .stopping import Watchdog
 
 # The others wait while rank 0 checks data or exports. In training, the watchdog is quicker.
 TIMEOUT = timedelta(hours=6)

@@ -10,7 +10,7 @@ from typing import Any
 
 from data_pipeline.atomic import write_file
 
-from ..checkpoint.waiting import SCORE
+from ..checkpoint.store import SCORE
 from ..config.recipe import Recipe
 from ..runs.directory import RunDirectory
 from .progress import warn

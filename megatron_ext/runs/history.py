@@ -1,7 +1,8 @@
-"""Reads and trims a run's `metrics.jsonl`."""
+"""Writes, reads and trims a run's `metrics.jsonl`."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +32,18 @@ def drop_steps_after(path: Path, step: int) -> None:
                 if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
                     break
             file.truncate(kept)
+
+
+class MetricsLogger:
+    def __init__(self, path: Path, resumed_step: int) -> None:
+        drop_steps_after(path, resumed_step)
+        self.file = path.open("a", buffering=1)
+
+    def log(self, metrics: Mapping[str, float]) -> dict[str, float | None]:
+        """Append a step's line, and return it. JSON has no NaN, so that becomes null."""
+        line = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        self.file.write(json.dumps(line) + "\n")
+        return line
+
+    def close(self) -> None:
+        self.file.close()

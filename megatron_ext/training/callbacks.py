@@ -11,11 +11,11 @@ from data_pipeline.atomic import sync, write_file
 from ..checkpoint.export import FREQUENT
 from ..checkpoint.saving import CheckpointSaver, prune
 from ..config.recipe import Checkpointing, Evaluation
-from ..monitoring.metrics import MetricsLogger
 from ..monitoring.progress import Progress, say, warn
 from ..monitoring.speed import SpeedMonitor
 from ..monitoring.wandb import WandbLogger
 from ..runs.directory import RunDirectory
+from ..runs.history import MetricsLogger
 from .loop import Callback
 from .run import Run
 from .trainer import Metrics, Trainer

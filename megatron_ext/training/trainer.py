@@ -1,18 +1,22 @@
 """Builds one rank's part of the model, and runs its training steps and validation."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data_pipeline.errors import InputError
 from data_pipeline.load.mixture import Mixture
 from data_pipeline.rows import Ints
 
 from ..checkpoint.pretrained import open_weights
 from ..checkpoint.saving import TensorShard
 from ..checkpoint.store import WEIGHT, Checkpoint, CheckpointMetadata, load_weights
+from ..config.recipe import Optimizer, Train
 from ..engine.backends import check_fp8, resolve_backends
 from ..engine.pipeline import Engine
 from ..engine.stage import Stage, Unit
@@ -23,10 +27,38 @@ from ..parallel.layers import Placement, placements
 from ..parallel.mesh import Mesh
 from .batches import BatchLoader
 from .run import Run, model_spec
-from .schedule import learning_rate
-from .skipping import SpikeSkipper
 
+WINDOW = 64
+MIN_HISTORY = 8
 Metrics = dict[str, float]
+
+
+class SpikeSkipper:
+    """Skips steps whose gradient norm is not finite, or over `spike_factor` times the median of recent applied ones."""
+
+    def __init__(self, config: Train, recent_norms: Iterable[float] = (), in_a_row: int = 0) -> None:
+        self.config, self.recent_norms, self.in_a_row = config, deque(recent_norms, WINDOW), in_a_row
+
+    @property
+    def limit(self) -> float:
+        if self.config.spike_factor is None or len(self.recent_norms) < MIN_HISTORY:
+            return math.inf
+        return self.config.spike_factor * statistics.median(self.recent_norms)
+
+    def skipped(self, norm: float) -> bool:
+        """Record a step's gradient norm, and return whether the step was skipped. Call this once for each step."""
+        skipped = not math.isfinite(norm) or norm > self.limit
+        self.in_a_row = self.in_a_row + 1 if skipped else 0
+        if norm and not skipped:
+            self.recent_norms.append(norm)
+        return skipped
+
+    def check(self) -> None:
+        if self.in_a_row > self.config.max_skipped:
+            raise InputError(
+                f"train.max_skipped: {self.in_a_row} steps in a row had a gradient that spiked or was not finite; "
+                "branch from a checkpoint with a lower optimizer.lr, or with train.skip_batches"
+            )
 
 
 class Trainer:
@@ -177,3 +209,18 @@ def corpus_of(mixture: Mixture, vocab_size: int) -> Corpus:
         sum(factor * each.documents for factor, each in zip(factors, counts, strict=True)),
         blend((each.targets for each in frequencies), mixture.seq_len + 1),
     )
+
+
+def learning_rate(config: Optimizer, step: int, last_step: int) -> float:
+    """Return the learning rate at `step`, from 1 to `last_step`. It is pure, so a resume has no state to lose."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    if config.schedule == "constant":
+        return config.lr
+    after_warmup = last_step - config.warmup_steps
+    if config.schedule == "cosine":
+        height = (1 + math.cos(math.pi * (step - config.warmup_steps) / after_warmup)) / 2
+    else:
+        decay_steps = min(config.decay_steps or round(config.decay_fraction * last_step), after_warmup)
+        height = min(1, (last_step - step) / decay_steps) if decay_steps else 1
+    return config.lr * (config.final_ratio + (1 - config.final_ratio) * height)

@@ -20,7 +20,7 @@ from megatron_ext.config.model import LlamaConfig, PerformanceConfig, Transforme
 from megatron_ext.engine.backends import resolve_backends
 from megatron_ext.model.batch import Batch
 from megatron_ext.model.documents import attention_costs, documents_from, documents_in
-from megatron_ext.model.norm import RmsNorm
+from megatron_ext.model.llama import RmsNorm
 from megatron_ext.objectives.accumulator import LossAccumulator
 from megatron_ext.objectives.registry import BUILT_IN
 from megatron_ext.parallel.stages import FlopCounts, LayerSplit

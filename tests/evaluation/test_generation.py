@@ -21,11 +21,10 @@ from data_pipeline.errors import InputError
 from data_pipeline.prepare.preparation import Preparation
 from megatron_ext.config.model import LlamaConfig
 from megatron_ext.eval.generation import Decoder
-from megatron_ext.eval.generation.detokenizer import Detokenizer
+from megatron_ext.eval.generation.decoder import Detokenizer
 from megatron_ext.eval.generation.draft_length import AdaptiveDraftLength, DraftLengthPolicy
 from megatron_ext.eval.generation.loading import Network
-from megatron_ext.eval.generation.sampler import Sampler
-from megatron_ext.eval.generation.session import DecodingSession
+from megatron_ext.eval.generation.session import DecodingSession, Sampler
 from megatron_ext.model.attention import AttentionContext
 from megatron_ext.model.batch import Batch
 from megatron_ext.model.initialize import initialize

@@ -16,9 +16,8 @@ from harness import Job, command, train
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.eval.report import drawing, tables
-from megatron_ext.eval.report.groups import group_records
-from megatron_ext.eval.report.runs import Record, find_records
-from megatron_ext.eval.report.statistics import paired_interval
+from megatron_ext.eval.report.runs import Record, find_records, group_records
+from megatron_ext.eval.report.tables import paired_interval
 from megatron_ext.eval.scores import Items, Score
 
 AWKWARD = "=1+1 <img src=x onerror=document.write(6*7)> $\\x & a|b_%"

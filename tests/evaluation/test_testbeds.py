@@ -11,9 +11,9 @@ from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.rows import Row
 from data_pipeline.testbeds import A5, Countdown, Manhattan, PathStar, Siblings
-from data_pipeline.testbeds.a5 import EVEN
 from data_pipeline.testbeds.base import EOS
-from data_pipeline.testbeds.streets import parse_streets
+from data_pipeline.testbeds.manhattan import parse_streets
+from data_pipeline.testbeds.puzzles import EVEN
 from megatron_ext.eval.generation import Decoder
 from megatron_ext.eval.scores import Analysis, StreetMap
 from megatron_ext.eval.testbeds import puzzles, rides
