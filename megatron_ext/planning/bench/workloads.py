@@ -13,7 +13,6 @@ from ...config.layout import PipelineLayout
 from ...config.model import LlamaConfig, PerformanceConfig, Precision
 from ...engine.spec import ModelSpec
 from ...engine.stage import Stage
-from ...launch.world import RankInfo, join
 from ...model.attention import AttentionContext
 from ...model.batch import NO_LABEL, Batch, ahead
 from ...objectives.accumulator import LossAccumulator
@@ -135,6 +134,8 @@ class Workload:
 @contextmanager
 def alone(device: torch.device) -> Iterator[None]:
     """Run this process as a job of one rank."""
+    from ...launch.world import RankInfo, join  # which needs the trainer's libraries
+
     with tempfile.TemporaryDirectory() as folder:
         join(RankInfo(0, 0, 1, f"file://{folder}/rendezvous"), device.type)
         try:
