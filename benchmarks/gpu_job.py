@@ -50,8 +50,6 @@ def figures(run):
 def main(device_type):
     place = given_rank(os.environ)
     device = join(place, device_type)
-    pass
-
     folder = Path(on_rank_zero(tempfile.mkdtemp))
     job = [*JOB.split(), f"train.global_batch={4 * place.size}"]
 

@@ -85,8 +85,6 @@ def train(*jobs):
 
 
 def train_here(jobs):
-    pass
-
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         for job in jobs:
             if not (planned := on_rank_zero(job.plan)).done:

@@ -45,11 +45,13 @@ def llama(run_dir, weights):
 
 
 class Reference:
-    def __init__(self, run_dir, weights, objectives, teacher=None, teacher_layer=None, skip_offset=None):
+    def __init__(
+        self, run_dir, weights, objectives, teacher=None, teacher_layer=None, skip_offset=None, step=0, z_loss=0
+    ):
         self.model = llama(run_dir, weights)
         self.own = {name: w.double().requires_grad_() for name, w in weights.items() if name.startswith("objectives.")}
         self.objectives, self.teacher, self.teacher_layer = objectives, teacher, teacher_layer
-        self.skip_offset = skip_offset
+        self.skip_offset, self.step, self.z_loss = skip_offset, step, z_loss
         self.W, self.e = self.model.lm_head.weight, self.model.model.embed_tokens.weight
         self.eps = self.model.config.rms_norm_eps
 
@@ -68,16 +70,27 @@ class Reference:
             self.finish_contrastive(self.objectives["contrastive"])
 
         self.means = {key: self.sums[key] / count for key, count in self.counts.items()}
-        figures, loss = {}, 0
+        figures, losses = {}, defaultdict(int)
         for label in dict.fromkeys(label for label, _ in self.means):
             name, _, term = label.partition("/")
-            config = self.objectives.get(name, {"weight": 1})
+            config = self.objectives.get(name, {"weight": 1, "z": self.z_loss})
             mean = torch.stack([value for (each, _), value in self.means.items() if each == label]).mean()
-            loss = loss + config["weight"] * config.get({"latent": "lambda_h", "kl": "lambda_kl"}.get(term), 1) * mean
+            factor = config.get({"latent": "lambda_h", "kl": "lambda_kl"}.get(term, term), 1)
+            losses[name] = losses[name] + config["weight"] * factor * mean
             figures[f"loss/{label}"] = mean.item()
-        loss.backward()
-        parameters = dict(self.model.named_parameters()) | self.own
-        return figures | {"loss": loss.item()}, {name: parameter.grad for name, parameter in parameters.items()}
+        # Each objective is differentiated by itself, and its gradient in the backbone is scaled afterwards.
+        parameters, gradients = dict(self.model.named_parameters()) | self.own, defaultdict(int)
+        for name, loss in losses.items():
+            config = self.objectives.get(name, {"backbone_weight": 1, "backbone_warmup": 0})
+            risen = self.step / config["backbone_warmup"] if self.step < config["backbone_warmup"] else 1
+            found = torch.autograd.grad(loss, list(parameters.values()), retain_graph=True, materialize_grads=True)
+            for key, gradient in zip(parameters, found, strict=True):
+                gradients[key] = gradients[key] + gradient * (
+                    1 if key in self.own else config["backbone_weight"] * risen
+                )
+        directions = F.normalize(torch.stack(self.states), dim=1)
+        self.similarity = (directions @ directions.T).mean().item()
+        return figures | {"loss": sum(losses.values()).item()}, dict(gradients)
 
     def add(self, label, k, value, count=1):
         self.sums[label, k] += value
@@ -128,6 +141,8 @@ class Reference:
     def ntp(self, document, h, trunk, config):
         for t in range(len(h)):
             self.predict("ntp", 1, h[t], document, t + 1)
+            if self.z_loss and document.scored(t + 1):
+                self.add("ntp/z", 1, (self.W @ h[t]).logsumexp(0) ** 2)
             self.states += [h[t].detach()] * document.scored(t + 1)
 
     def nextlat(self, document, h, trunk, config):

@@ -104,6 +104,7 @@ class Train(Section):
     micro_batch: Size = 1
     precision: Precision = "bf16"
     clip: Amount | None = 1.0
+    z_loss: Amount = 0.0
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     max_skipped: Count = 10
     skip_batches: list[tuple[Size, Size]] = []
@@ -119,6 +120,7 @@ class Train(Section):
 
 
 class Optimizer(Section):
+    name: Literal["adamw", "muon"] = "adamw"
     lr: Amount = 3e-4
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     eps: Positive = 1e-8

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -119,6 +120,13 @@ class Bucket:
                 run = shard[start - self._ours.start : stop - self._ours.start]
                 for offset, view in boxes_of(run, start - span.start, place.parameter.shape, place.offset):
                     yield place, offset, view
+
+    def split(self, number: int) -> tuple[slice, list[int]]:
+        """Return where parameter `number` lies in this replica's shard, and how many elements each replica has."""
+        span, size = self._spans[number], len(self.master)
+        edges = [min(max(rank * size, span.start), span.stop) for rank in range(self.group.size + 1)]
+        ours = (max(0, edge - self._ours.start) for edge in edges[self.group.rank : self.group.rank + 2])
+        return slice(*ours), [stop - start for start, stop in pairwise(edges)]
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -32,7 +32,7 @@ class Engine:
 
         self.stage, self.mesh = stage, mesh
         self.model = ShardedModel(stage, mesh, zero, fill)
-        self.optimizer = ShardedOptimizer(self.model, settings, train.clip, stage.speed.optimizer)
+        self.optimizer = ShardedOptimizer(self.model, settings, train.clip)
         # We use none of DeepSpeed's own operators. Left alone, it probes for them, and on CPU compiles one for 30 s.
         deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(dist.get_backend())

@@ -27,6 +27,7 @@ class ModelSpec:
     teacher: LlamaConfig | None = None
     teacher_layer: int | None = None  # after which its states are taken
     stored_states: bool = False  # then the teacher's states come with the rows, and no stage holds it
+    z_loss: float = 0
 
     @property
     def dtype(self) -> torch.dtype:

@@ -76,7 +76,7 @@ class Stage(nn.Module):
         if self.last:
             with torch.device("cpu"):  # an objective may compute with the corpus
                 corpus = corpus or Corpus.uniform(config.vocab_size, spec.seq_len)
-                context = Context(config, group, spec.seed, spec.teacher_dim, corpus, speed)
+                context = Context(config, group, spec.seed, spec.teacher_dim, corpus, speed, spec.z_loss)
                 self.objectives = Objectives(spec.objectives, context)
         tune_layers(self, speed, fp8=spec.precision == "fp8")
         self.teacher: Teacher | None = None

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..model.llama import Layer
 from ..parallel.collectives import Group
-from ..parallel.layers import Placement, placements
+from ..parallel.layers import Embedding, Placement, placements
 from ..parallel.mesh import Mesh
 from .buckets import Bucket, Reduction
 from .stage import Stage, Unit
@@ -28,6 +28,7 @@ class Role:
     """What the optimizer must know of a bucket's parameters."""
 
     decays: bool
+    hidden_matrix: bool  # of a layer or a head, and no table of embeddings
     copies: Group  # the ranks of this replica that hold the same parameters
     partial: bool  # then each of those has a part of the gradient, and otherwise all of it
 
@@ -125,12 +126,14 @@ class ShardedModel:
         return [self._bucket(places, role, transient) for role, places in groups.items()]
 
     def _role(self, unit: Unit, place: Placement) -> Role:
-        decays = place.parameter.ndim > 1
+        tables = [each.weight for each in unit.module.modules() if isinstance(each, Embedding | nn.Embedding)]
+        hidden_matrix = place.parameter.ndim == 2 and not any(place.parameter is table for table in tables)
+        role = partial(Role, place.parameter.ndim > 1, hidden_matrix)
         if self.stage.shares_embedding and unit.name == "model.embed_tokens":
-            return Role(decays, self.mesh.ends, partial=True)
+            return role(self.mesh.ends, partial=True)
         if place.sharded:
-            return Role(decays, Group(), partial=False)
-        return Role(decays, self.mesh.tensor, partial=self.stage.sequence and isinstance(unit.module, Layer))
+            return role(Group(), partial=False)
+        return role(self.mesh.tensor, partial=self.stage.sequence and isinstance(unit.module, Layer))
 
     def _bucket(self, places: list[Placement], role: Role | None, transient: bool = False) -> Bucket:
         bucket = Bucket(places, self.mesh.data, self.mesh.device, self.stage.spec.dtype, transient)

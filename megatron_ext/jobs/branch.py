@@ -16,7 +16,8 @@ from ..runs.identity import differences
 from ..training.run import Run
 
 MAY_CHANGE = re.compile(
-    r"branch_from|optimizer\..*|train\.(clip|precision|spike_factor|skip_batches)|objectives\.\w+\.(weight|schedule)"
+    r"branch_from|optimizer\.(?!name).*|train\.(clip|z_loss|precision|spike_factor|skip_batches)"
+    r"|objectives\.\w+\.(weight|schedule|backbone_weight|backbone_warmup)"
 )
 
 

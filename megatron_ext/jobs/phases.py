@@ -24,6 +24,7 @@ from ..monitoring.progress import say
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
 from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
+from ..training.collapse import CollapseCallback
 from ..training.loop import Callback, train
 from ..training.run import Run
 from ..training.trainer import Trainer
@@ -79,7 +80,11 @@ def _run_phase(
     resume = on_rank_zero(lambda: Checkpoint.latest(directory.path) if directory.checkpoint_folders() else None)
     step = resume.record.step if resume else 0
     with ExitStack() as held:
-        own = [] if dist.get_rank() else [ConsoleCallback(run, label, step), MetricsCallback(run, step)]
+        own = (
+            []
+            if dist.get_rank()
+            else [ConsoleCallback(run, label, step), MetricsCallback(run, step), CollapseCallback(recipe)]
+        )
         callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *extra, *own, stop)]
         callbacks.append(held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank())))
         callbacks.append(CheckpointCallback(directory, recipe.checkpoint, recipe.evaluation))

@@ -4,6 +4,7 @@ For a state v, lse(v) = logsumexp(W v) has the gradient mu(v) = softmax(W v) W, 
 
     CE(h, y)   = lse(h) - h . W[y]
     KL(h || g) = lse(g) - lse(h) - (g - h) . mu(h)
+    z-loss(h)  = lse(h)^2, whose gradient is 2 lse(h) mu(h)
 
 so no loss needs more than one chunk of logits. Matmuls take their inputs in the model's precision and give fp32:
 the KL is a small difference of large numbers, which logits rounded to bf16 would drown.
@@ -41,7 +42,7 @@ class VocabularyPass:
     """All vocabulary losses of one micro-batch. They share one chunk buffer and one gradient of the head.
 
     Each method takes `scale` [N], every token's factor in the total loss, and returns the tokens' unscaled losses.
-    `total` then gives the scaled sum, ready for `backward`.
+    `head_weight` multiplies the gradient of the head alone. `total` then gives the scaled sum, ready for `backward`.
     """
 
     def __init__(self, head: Sharded, chunk: int | None = None, find_top: bool = False, triton: bool = False) -> None:
@@ -58,12 +59,19 @@ class VocabularyPass:
 
     @torch.no_grad()
     def cross_entropy(
-        self, states: Tensor, labels: Tensor, scale: Tensor, mean: bool = False
+        self,
+        states: Tensor,
+        labels: Tensor,
+        scale: Tensor,
+        mean: bool = False,
+        head_weight: float = 1,
+        z_loss: float = 0,
     ) -> tuple[Tensor, Softmax]:
         """Score states [N, D] on labels [N]. A negative label needs scale 0. `mean` asks for mu even in evaluation."""
-        softmax, label_logits, gradient = self._softmax(states, labels, scale, mean or self.training)
+        mean = mean or self.training
+        softmax, label_logits, gradient = self._softmax(states, labels, scale * head_weight, mean, z_loss)
         losses = softmax.lse - label_logits
-        self._record(losses, scale, states, gradient)
+        self._record(losses + z_loss * softmax.lse.square(), scale, states, gradient)
         return losses, softmax
 
     @torch.no_grad()
@@ -78,7 +86,14 @@ class VocabularyPass:
 
     @torch.no_grad()
     def bag_of_words(
-        self, states: Tensor, bias: Tensor, weights: Tensor, windows: Tensor, sizes: Tensor, scale: Tensor
+        self,
+        states: Tensor,
+        bias: Tensor,
+        weights: Tensor,
+        windows: Tensor,
+        sizes: Tensor,
+        scale: Tensor,
+        head_weight: float = 1,
     ) -> Tensor:
         """Return the weighted BCE of z = W states + bias against the set of each row's first `sizes` `windows`.
 
@@ -101,7 +116,7 @@ class VocabularyPass:
                 grad_logits = self._operand(grad_logits)
                 bias_gradient[span.start : span.stop] += self._matmul(self._operand(scale[None, rows]), grad_logits)[0]
                 gradient[rows] = self._matmul(grad_logits, self.weight)
-                self._add_to_head(grad_logits, states[rows] * scale[rows, None])
+                self._add_to_head(grad_logits, states[rows] * (scale[rows, None] * head_weight))
         self.group.reduce_(losses)
         self._record(losses, scale, states, None if gradient is None else self.group.reduce_(gradient))
         if self.training:
@@ -117,7 +132,7 @@ class VocabularyPass:
         return _WithGradients.apply(self._total, list(gradients), *inputs)
 
     def _softmax(
-        self, states: Tensor, labels: Tensor | None, scale: Tensor, with_mean: bool
+        self, states: Tensor, labels: Tensor | None, scale: Tensor, with_mean: bool, z_loss: float = 0
     ) -> tuple[Softmax, Tensor, Tensor | None]:
         """Return the softmax, the labels' logits and CE's gradient in the states. Only labels give W a gradient."""
         span, count = self.head.span, len(states)
@@ -151,6 +166,7 @@ class VocabularyPass:
             exponentials = self._operand(exponentials)
             torch.mul(self._matmul(exponentials, self.weight), factors[:, None], out=others[rows])
             if labels is not None:
+                factors *= 1 + 2 * z_loss * lse[rows]
                 self._add_to_head(exponentials, states[rows] * (scale[rows] * factors)[:, None])
 
         if labels is not None:
@@ -161,6 +177,9 @@ class VocabularyPass:
             grad_logits = (label_probabilities - 1) * ours
             gradient = self.group.reduce_(others.addcmul_(grad_logits[:, None], label_rows))
             mean = self.group.reduce_(label_rows).add_(gradient)
+            if z_loss:
+                gradient.addcmul_(2 * z_loss * lse[:, None], mean)
+                grad_logits += 2 * z_loss * lse * label_probabilities * ours
             if self._weight_gradient is not None:
                 self._weight_gradient.index_add_(0, columns[:, 0], states * (grad_logits * scale)[:, None])
         elif others is not None:

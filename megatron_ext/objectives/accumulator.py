@@ -39,6 +39,7 @@ class LossAccumulator:
         self._agreements: dict[Key, Tensor] = {}
         self._unlabelled: dict[Key, Tensor] = {}
         self._gram: Tensor | None = None
+        self._directions: Tensor | None = None  # [D + 1], the sum of the unit-length states, and their count
 
     def add(self, key: Key, term_sum: Tensor) -> None:
         self._sums[key] = term_sum.double() + self._sums.get(key, 0)
@@ -51,7 +52,12 @@ class LossAccumulator:
         self._unlabelled[key] = count + self._unlabelled.get(key, 0)
 
     def add_states(self, states: Tensor, counted: Tensor) -> None:
-        """Add `states` [B, T, D] to the effective rank's Gram matrix, where `counted` [B, T] is true."""
+        """Add `states` [B, T, D] to the similarity and the effective rank, where `counted` [B, T] is true."""
+        flat, weights = states.detach().flatten(0, 1), counted.flatten().float()
+        lengths = torch.linalg.vector_norm(flat, dim=-1, dtype=torch.promote_types(flat.dtype, torch.float32))
+        directions = (flat * (weights / lengths.clamp(min=1e-12))[:, None]).sum(0)
+        sums = torch.cat([directions, weights.sum()[None]]).double()
+        self._directions = sums + (0 if self._directions is None else self._directions)
         if self.diagnose:
             stacked = (states.detach() * counted[..., None]).flatten(0, 1).double()
             self._gram = stacked.T @ stacked + (0 if self._gram is None else self._gram)
@@ -73,6 +79,9 @@ class LossAccumulator:
                 metrics |= {f"loss/{label}/{depth}": mean for depth, mean in depths.items()}
         for key, share in self._means(self._agreements, reduce).items():
             metrics[f"agreement/{_label(key)}/{key[1].depth}"] = share
+        if self._directions is not None:
+            sums = reduce(self._directions)
+            metrics["state_similarity"] = float((sums[:-1] / sums[-1].clamp(min=1)).square().sum())
         if self._gram is not None:
             metrics["effective_rank"] = effective_rank(reduce(self._gram))
         return metrics

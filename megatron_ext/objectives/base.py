@@ -20,6 +20,9 @@ from ..parallel.tensor import TensorGroup
 class ObjectiveConfig(Section):
     weight: Amount = 1.0
     schedule: list[tuple[Count, Amount]] = []  # [step, factor on the weight], joined by straight lines
+    # Ours: at full strength from the first step, a head that has learnt nothing yet damages the backbone for good.
+    backbone_weight: Amount = 0.25
+    backbone_warmup: Count = 500
 
     @field_validator("schedule")
     @classmethod
@@ -34,6 +37,10 @@ class ObjectiveConfig(Section):
             if step > start:
                 factor = after if step >= stop else before + (after - before) * (step - start) / (stop - start)
         return self.weight * factor
+
+    def backbone_weight_at(self, step: int) -> float:
+        """Return the factor on the gradient that flows from this objective into the backbone."""
+        return self.backbone_weight * (min(1, step / self.backbone_warmup) if self.backbone_warmup else 1)
 
     def products(self, model: LlamaConfig) -> float:
         """Estimate the multiply-adds for one token in a forward pass. The pipeline split takes them into account."""
@@ -66,6 +73,7 @@ class Context:
     teacher_dim: int = 0
     corpus: Corpus | None = None
     speed: PerformanceConfig = field(default_factory=lambda: PerformanceConfig(attention="sdpa", losses="torch"))
+    z_loss: float = 0
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,7 @@ class CrossEntropy:
 
     states: Tensor
     distance: int = 0
+    z_loss: float = 0  # the factor on an added logsumexp^2, which the term's own figure leaves out
 
 
 @dataclass(frozen=True)
@@ -128,8 +137,16 @@ class BagOfWords:
     max_size: int
 
 
+@dataclass(frozen=True)
+class ZLoss:
+    """Reports logsumexp^2 of the model's own logits at `states`. Its gradient comes with NTP's `CrossEntropy`."""
+
+    states: Tensor
+
+
 # A loss at each position [B, T], or a request that the chunked vocabulary pass turns into one.
-Loss = Tensor | CrossEntropy | Divergence | BagOfWords
+Request = CrossEntropy | Divergence | BagOfWords | ZLoss
+Loss = Tensor | Request
 
 
 class Objective(nn.Module, ABC):

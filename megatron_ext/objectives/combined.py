@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from ..model.batch import Batch, ahead
 from ..model.initialize import seed_for
 from ..parallel.layers import Sharded
 from .accumulator import Key, LossAccumulator
-from .base import BagOfWords, Context, CrossEntropy, Divergence, Loss, Objective, ObjectiveConfig, States, Term
+from .base import BagOfWords, Context, CrossEntropy, Loss, Objective, ObjectiveConfig, Request, States, Term, ZLoss
 from .ntp import NextToken
 
 ObjectiveSpecs = Mapping[str, tuple[type[Objective], ObjectiveConfig]]
@@ -66,7 +66,8 @@ class Objectives(nn.Module):
         resolver = _Resolver(vocabulary, batch)
         total = states.final.new_zeros((), dtype=torch.float32)
         for name, objective in self.members().items():
-            counts, losses = objective.counts(batch), objective(states, batch)
+            backbone_weight = objective.config.backbone_weight_at(batch.step)
+            counts, losses = objective.counts(batch), objective(_scale_gradients(states, backbone_weight), batch)
             _check_terms(name, counts, losses, batch)
             for term, loss in losses.items():
                 key, counted = (name, term), counts[term] > 0
@@ -76,13 +77,34 @@ class Objectives(nn.Module):
                 else:
                     if isinstance(loss, CrossEntropy):
                         accumulator.add_unlabelled(key, (counted & ~batch.labelled(loss.distance)).sum())
-                    by_position, agrees = resolver.resolve(loss, counted * scales[key])
+                    by_position, agrees = resolver.resolve(loss, counted * scales[key], backbone_weight)
                     term_sum = torch.where(counted, by_position, 0).sum()
                     if agrees is not None:
                         accumulator.add_agreement(key, (agrees * counts[term]).sum())
                 accumulator.add(key, term_sum.detach())
         accumulator.add_states(states.final, batch.labelled())
         return total + vocabulary.total()
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, factor: float) -> Tensor:
+        context.factor = factor
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.factor, None
+
+
+def _scale_gradients(states: States, factor: float) -> States:
+    """Return the same values, through which the backbone gets `factor` times the gradient."""
+
+    def scaled(values: Tensor) -> Tensor:
+        return _ScaleGradient.apply(values, factor) if values.requires_grad and factor != 1 else values
+
+    extras = {name: scaled(values) for name, values in states.extras.items()}
+    return States(scaled(states.trunk), scaled(states.final), states.geometry, extras)
 
 
 class _Resolver:
@@ -92,21 +114,27 @@ class _Resolver:
         self.vocabulary, self.batch = vocabulary, batch
         self.own: Softmax | None = None
 
-    def resolve(self, request: CrossEntropy | Divergence | BagOfWords, scale: Tensor) -> tuple[Tensor, Tensor | None]:
+    def resolve(self, request: Request, scale: Tensor, head_weight: float) -> tuple[Tensor, Tensor | None]:
         """Return the loss at each position [B, T] and, when diagnosing, whether the top token is the model's own."""
         shape, tokens = scale.shape, self.batch.tokens
         states, scale = request.states.flatten(0, 1), scale.flatten().to(self.vocabulary.accum_dtype)
+        if isinstance(request, ZLoss):
+            assert self.own is not None
+            return self.own.lse.square().view(shape), None
         if isinstance(request, BagOfWords):
             following = F.pad(tokens.flatten(), (0, request.distance + request.max_size))[request.distance :]
             sizes = request.sizes.flatten()
             windows = following.unfold(0, request.max_size, 1)[: len(sizes)]
-            losses = self.vocabulary.bag_of_words(states, request.bias, request.weights, windows, sizes, scale)
+            bias, weights = request.bias, request.weights
+            losses = self.vocabulary.bag_of_words(states, bias, weights, windows, sizes, scale, head_weight)
             return losses.view(shape), None
 
         there = ahead(torch.arange(tokens.numel(), device=tokens.device).view(shape), request.distance).flatten()
         if isinstance(request, CrossEntropy):
             labels = self.batch.labels.flatten()[there]
-            losses, softmax = self.vocabulary.cross_entropy(states, labels, scale, mean=self.own is None)
+            losses, softmax = self.vocabulary.cross_entropy(
+                states, labels, scale, self.own is None, head_weight, request.z_loss
+            )
         else:
             assert self.own is not None
             losses, softmax = self.vocabulary.divergence(states, self.own[there], scale)

@@ -42,6 +42,10 @@ class Group:
             wait(_functional.broadcast_(values, 0, self.name))
         return values
 
+    def all_to_all(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank in turn its number of the values [n], and return what arrives, in the ranks' order."""
+        return wait(_functional.all_to_all_single(values, received, sent, self.name)) if self.size > 1 else values
+
     def start_all_reduce(self, values: Tensor) -> Tensor:
         return _functional.all_reduce(values.contiguous(), "sum", self.name)
 

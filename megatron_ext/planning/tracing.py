@@ -27,6 +27,7 @@ COLLECTIVES = {
     "all_reduce": ("all_reduce", "all_reduce_", "allreduce_"),
     "all_gather": ("all_gather_into_tensor", "all_gather_into_tensor_out"),
     "reduce_scatter": ("reduce_scatter_tensor",),
+    "all_to_all": ("all_to_all_single",),
     "broadcast": ("broadcast_",),
     "send": ("send",),
     "recv": ("recv_",),
@@ -149,7 +150,10 @@ class Recorder(TorchDispatchMode):
         if name in MATMULS:
             left, right = arguments[MATMULS[name] : MATMULS[name] + 2]
             flops = 2 * left.numel() * right.shape[-1]
-            self._compute("matmuls", self.hardware.matmul_seconds(flops, PRECISIONS[left.element_size()]))
+            self._compute(
+                "optimizer" if self.part == "optimizer" else "matmuls",
+                self.hardware.matmul_seconds(flops, PRECISIONS[left.element_size()]),
+            )
         elif name in ("_flash_attention_forward", "_flash_attention_backward"):
             self._attention(inputs, backward=name.endswith("backward"))
         elif not self._is_fused():

@@ -8,7 +8,12 @@ from ..config.merging import Tree, flatten, merge, nested
 
 # Each key that was added after format 1 and can change a result, with the value that gives the behaviour from before
 # it. `*` stands for any objective. A test fails until a new key is listed.
-ADDED_KEYS: dict[str, Any] = {}
+ADDED_KEYS: dict[str, Any] = {
+    "objectives.*.backbone_weight": 1.0,
+    "objectives.*.backbone_warmup": 0,
+    "optimizer.name": "adamw",
+    "train.z_loss": 0.0,
+}
 
 
 def added_keys(objectives: Iterable[str]) -> dict[str, Any]:

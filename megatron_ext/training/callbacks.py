@@ -88,6 +88,7 @@ class ConsoleCallback(Callback):
     def on_start(self, trainer: Trainer) -> None:
         speed, split = trainer.speed, [len(layers) for layers in trainer.stage.split.student]
         chosen = f"attention by {speed.attention}, losses by {speed.losses}, AdamW by {speed.optimizer}"
+        chosen += ", Muon for the matrices" * (self.run.recipe.optimizer.name == "muon")
         say(f"{self.label}: {chosen}" + f"; layers by stage {split}" * (len(split) > 1))
         self.progress = Progress(self.label, self.step + 1, self.run.last_step)
 

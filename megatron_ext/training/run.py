@@ -114,5 +114,7 @@ def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
 
 def model_spec(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: LlamaConfig | None) -> ModelSpec:
     objectives, stored = chosen_objectives(recipe.objectives, recipe.plugins), recipe.teacher.states == "stored"
-    precision, layer = recipe.train.precision, recipe.teacher.layer
-    return ModelSpec(model, objectives, seq_len, precision, recipe.seed, recipe.model.frozen, teacher, layer, stored)
+    train, frozen, layer = recipe.train, recipe.model.frozen, recipe.teacher.layer
+    return ModelSpec(
+        model, objectives, seq_len, train.precision, recipe.seed, frozen, teacher, layer, stored, train.z_loss
+    )

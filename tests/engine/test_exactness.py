@@ -4,6 +4,7 @@ A run takes two steps. Adam's first moment, read from its checkpoints, gives the
 """
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -15,14 +16,15 @@ from megatron_ext.config.model import LlamaConfig
 from megatron_ext.objectives import Context
 from megatron_ext.objectives.mtp_skip import MtpSkip
 
+# The default warm-up would leave too little of an objective's gradient in the backbone for an error in it to show.
 OBJECTIVES = {
-    "nextlat": "horizon=3 hidden=51 lambda_h=2 lambda_kl=0.5 weight=0.7",
-    "fsp_revlm": "weight=1.3",
-    "fsp_bow": "tau=4 weight=0.6",
-    "mtp": "horizon=2 weight=0.5",
-    "ds_mtp": "horizon=3 weight=0.4",
-    "jtp": "horizon=3 weight=0.8",
-    "mtp_skip": "tau=5 weight=0.9",
+    "nextlat": "horizon=3 hidden=51 lambda_h=2 lambda_kl=0.5 weight=0.7 backbone_weight=0.9 backbone_warmup=3",
+    "fsp_revlm": "weight=1.3 backbone_weight=1 backbone_warmup=0",
+    "fsp_bow": "tau=4 weight=0.6 backbone_weight=0.7 backbone_warmup=1",
+    "mtp": "horizon=2 weight=0.5 backbone_weight=2 backbone_warmup=5",
+    "ds_mtp": "horizon=3 weight=0.4 backbone_weight=0.5 backbone_warmup=0",
+    "jtp": "horizon=3 weight=0.8 backbone_weight=1 backbone_warmup=3",
+    "mtp_skip": "tau=5 weight=0.9 backbone_weight=1 backbone_warmup=0",
 }
 ALONE = {
     name: " ".join(f"objectives.{name}.{setting}" for setting in given.split()) for name, given in OBJECTIVES.items()
@@ -35,12 +37,14 @@ CASES = {
     "main-clipped-tied": f"{MAIN} train.clip=0.3 model.tie_embeddings=true train.micro_batch=2",
     "main-clipped": f"{MAIN} train.clip=0.3",
     "main-bf16": f"{MAIN} train.precision=bf16",
-    "all": " ".join(ALONE.values()),
+    "all": " ".join(ALONE.values()) + " train.z_loss=0.05",
     "all-bf16-clipped-tied": " ".join(ALONE.values())
     + " train.precision=bf16 train.clip=0.3 model.tie_embeddings=true",
     "variants": "objectives.fsp_bow.tau=null objectives.fsp_bow.weighting=uniform objectives.nextlat.lambda_kl=0 "
-    "objectives.fsp_revlm.weight=1 teacher.layer=1",
-    "plug-in": f"plugins='{TESTS.parent}/examples/contrastive.py' objectives.contrastive.temperature=0.3",
+    "objectives.fsp_bow.backbone_warmup=0 objectives.nextlat.backbone_warmup=0 objectives.fsp_revlm.backbone_weight=0 "
+    "teacher.layer=1",
+    "plug-in": f"plugins='{TESTS.parent}/examples/contrastive.py' objectives.contrastive.temperature=0.3 "
+    "objectives.contrastive.backbone_warmup=2",
 }
 OPTIONS = {
     "sequence": "parallel.sequence=true",
@@ -65,11 +69,15 @@ CASES |= {
     "zero3-compiled": f"{CASES['plug-in']} {OPTIONS['selective']} {OPTIONS['compiled']} parallel.zero=3",
     "chunks": f"{CASES['all']} speed.chunk_tokens=5 train.micro_batch=2",  # rows of 16 span several, unevenly
 }
+CASES |= {
+    "muon": f"{CASES['all']} optimizer.name=muon train.clip=0.3",
+    "zero3-muon": f"{CASES['main-clipped-tied']} train.micro_batch=1 optimizer.name=muon parallel.zero=3",
+}
 AT_EACH_LEVEL = [case for case in CASES if case.startswith("zero")]
 EVERYWHERE = ["main", "main-clipped-tied"]
 EACH = [*ALONE, "variants", "plug-in", "main-bf16"]
 LAYOUTS = {
-    "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev"]),
+    "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev", "muon"]),
     "dp2": ("parallel.dp=2", EVERYWHERE),
     "tp2": ("parallel.tp=2", [*EVERYWHERE, "chunks"]),
     "dp3-tp2": ("parallel.dp=3 parallel.tp=2 train.global_batch=6", AT_EACH_LEVEL),
@@ -78,7 +86,16 @@ LAYOUTS = {
     "tp2-pp2": ("parallel.tp=2 parallel.pp=2", EACH),
     "2x2x2": (
         "parallel.dp=2 parallel.tp=2 parallel.pp=2",
-        [*EVERYWHERE, "main-clipped", "all", "all-bf16-clipped-tied", *OPTIONS, "together", "together-bf16-tied"],
+        [
+            *EVERYWHERE,
+            "main-clipped",
+            "all",
+            "all-bf16-clipped-tied",
+            "muon",
+            *OPTIONS,
+            "together",
+            "together-bf16-tied",
+        ],
     ),
 }
 
@@ -113,12 +130,26 @@ def reference_for(job, weights, teacher_run, step):
     shape = LlamaConfig(dim=2, layers=1, heads=1, vocab_size=2)
     skip = MtpSkip(MtpSkip.Config(**recipe.objectives.get("mtp_skip", {})), Context(shape, seed=recipe.seed))
     teacher = llama(teacher_run, read_tensors(teacher_run))
-    return Reference(job.folder, weights, recipe.objectives, teacher, recipe.teacher.layer, skip.offset(step))
+    layer, z_loss = recipe.teacher.layer, recipe.train.z_loss
+    return Reference(job.folder, weights, recipe.objectives, teacher, layer, skip.offset(step), step, z_loss)
 
 
 def second_gradients(job):
-    before, after = job.tensors("exp_avg", 1), job.tensors("exp_avg", 2)
-    return {name: (after[name].double() - 0.9 * before[name].double()) / 0.1 for name in after}
+    gradients = {}
+    for kind, decay in (("exp_avg", 0.9), ("momentum", 0.95)):
+        before, after = job.tensors(kind, 1), job.tensors(kind, 2)
+        gradients |= {name: (after[name].double() - decay * before[name].double()) / (1 - decay) for name in after}
+    return gradients
+
+
+def after_muon(weight, momentum, gradient):
+    """One step of `torch.optim.Muon` in fp64, in place of the bf16 in which it orthogonalises."""
+    weight = torch.nn.Parameter(weight.double())
+    muon = torch.optim.Muon([weight], lr=0.03, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    weight.grad, muon.state[weight]["momentum_buffer"] = gradient, momentum.double()
+    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+        muon.step()
+    return weight.detach()
 
 
 @pytest.mark.parametrize(
@@ -147,12 +178,18 @@ def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
     assert_close(second_gradients(job), gradients, 1e-5)
 
     first, second, updated = job.tensors("exp_avg", 1), job.tensors("exp_avg_sq", 1), {}
+    momenta = job.tensors("momentum", 1)
+    matrices = {name for name in weights if weights[name].ndim == 2} - {"model.embed_tokens.weight", "lm_head.weight"}
+    assert momenta.keys() == (matrices if recipe.optimizer.name == "muon" else set())
     for name, gradient in gradients.items():
+        if name in momenta:
+            updated[name] = after_muon(weights[name], momenta[name], gradient)
+            continue
         mean = (0.9 * first[name] + 0.1 * gradient) / (1 - 0.9**2)
         square = (0.95 * second[name] + 0.05 * gradient**2) / (1 - 0.95**2)
         decay = 0.1 * (gradient.ndim > 1)
         updated[name] = weights[name] * (1 - 0.03 * decay) - 0.03 * mean / (square.sqrt() + 1e-3)
-    assert_close(job.tensors(step=2), updated, 1e-5)
+    assert_close(job.tensors(step=2), updated, 1e-4 if momenta else 1e-5)
 
 
 @pytest.mark.parametrize("layout", ["1x1x1", "2x2x2"])
@@ -169,6 +206,7 @@ def test_validation_and_its_diagnostics_match_the_reference(trained, rows, teach
             figures[f"agreement/{label}/{k}"] = sum(agreed) / len(agreed)
     singular = torch.linalg.svdvals(torch.stack(reference.states))
     figures["effective_rank"] = torch.distributions.Categorical(singular).entropy().exp().item()
+    figures["state_similarity"] = reference.similarity
     assert any(0 < value < 1 for key, value in figures.items() if key.startswith("agreement"))
     logged = {key.removeprefix("val/"): value for key, value in line.items() if key.startswith("val/")}
     assert logged == pytest.approx(figures, rel=1e-5)

@@ -17,15 +17,16 @@ from megatron_ext.model.documents import attention_costs
 from megatron_ext.parallel.dealing import deal
 
 
-def test_a_run_saved_at_one_level_resumes_at_another(tmp_path, text_data, teacher_run):
+def test_a_run_saved_at_one_layout_resumes_at_another(tmp_path, text_data, teacher_run):
+    """With Muon, which leaves some of the parameters to AdamW."""
     settings = f"{MAIN} teacher.path={teacher_run} parallel.dp=2 train.steps=4 train.clip=1 validation.every=1"
-    whole = Job(tmp_path / "whole", text_data, f"{settings} validation.rows=4")
+    whole = Job(tmp_path / "whole", text_data, f"{settings} validation.rows=4 optimizer.name=muon")
     broken = whole.but("", tmp_path / "broken")
-    levels = [(3, 1), (2, 2), (3, 3), (1, 4)]
-    train(whole, *(broken.but(f"parallel.zero={level} train.steps={steps}") for level, steps in levels))
+    layouts = ["parallel.zero=3", "parallel.zero=2", "parallel.dp=1 parallel.tp=2", "parallel.zero=1"]
+    train(whole, *(broken.but(f"{layout} train.steps={steps}") for steps, layout in enumerate(layouts, 1)))
     for ours, theirs in zip(broken.without_speed(), whole.without_speed(), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-5)
-    for kind in ("weight", "exp_avg", "exp_avg_sq"):
+    for kind in ("weight", "exp_avg", "exp_avg_sq", "momentum"):
         assert_close(broken.tensors(kind), whole.tensors(kind), 1e-4)
 
 
