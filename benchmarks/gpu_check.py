@@ -136,6 +136,8 @@ def packed_batch(tokens):
 def stage(device):
     """Every gradient of every objective together, against the CPU's path in fp64, and with no wait for the device."""
     chosen, tokens = choose("+".join(Registry().names), 2), torch.randint(SMALL.vocab_size, POSITIONS.shape)
+    # In its warm-up, too little of an objective's gradient would reach the backbone for an error in it to show.
+    chosen = {name: (kind, config.model_copy(update={"backbone_warmup": 0})) for name, (kind, config) in chosen.items()}
     rows, weights = packed_batch(tokens).pack(), None
     reference = Workload(SMALL, chosen, 2, 256, torch.device("cpu"), "fp32", PerformanceConfig(attention="sdpa"))
 

@@ -27,7 +27,8 @@ from megatron_ext.parallel.mesh import on_rank_zero
 
 JOB = (
     "objectives.nextlat=on objectives.fsp_revlm=on teacher.train.steps=4 optimizer.schedule=constant "
-    "optimizer.eps=1e-4 model.dim=256 train.steps=6"
+    "optimizer.eps=1e-4 model.dim=256 train.steps=6 train.z_loss=1e-3 objectives.nextlat.backbone_warmup=2 "
+    "objectives.fsp_revlm.backbone_warmup=0 optimizer.name=muon"
 )
 
 
@@ -40,10 +41,12 @@ def layouts(ranks):
 
 
 def figures(run):
-    """Every step's loss and gradient norm, and Adam's first moment, which is a mean of all the gradients."""
+    """Every step's loss and gradient norm, and the optimizers' first moments, which are a mean of all the gradients."""
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     files = Checkpoint.latest(run).tensors()
-    moments = [files.read(name).flatten() for name in sorted(files.tensors) if name.startswith("exp_avg/")]
+    moments = [
+        files.read(name).flatten() for name in sorted(files.tensors) if name.startswith(("exp_avg/", "momentum/"))
+    ]
     return [*(torch.tensor([line[key] for line in lines]) for key in ("loss", "grad_norm")), torch.cat(moments)]
 
 

@@ -10,6 +10,7 @@ import torch
 from data_pipeline.errors import InputError
 
 from ..config.layout import PipelineLayout
+from ..engine.muon import NEWTON_SCHULZ_STEPS
 from ..engine.stage import Stage
 from ..engine.zero import IN_FLIGHT, ShardedModel
 from ..objectives.accumulator import LossAccumulator
@@ -168,6 +169,7 @@ class _Rank:
         stored = (2 + size) * job.spec.teacher_dim * job.spec.stored_states
         batch = job.recipe.train.global_batch // dp * job.seq_len * (12 + stored)
         state = (8 if size == 4 else 12) * trained // dp  # in fp32, the weights are their own master copy
+        state -= 4 * self.trained["layers"] // dp * (job.recipe.optimizer.name == "muon")  # it has one moment
         working = batch + max(ahead, behind)
         return RankMemory(held(self.trained + self.frozen), gradients, state, held(self.teacher), working)
 
@@ -211,6 +213,8 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
     seconds["data_parallel_traffic"] = max(exposed)
     most_trained = max(rank.trained.total() for rank in ranks)
     seconds["optimizer"] = hardware.memory_seconds(OPTIMIZER_BYTES * most_trained / layout.replicas)
+    if job.recipe.optimizer.name == "muon":
+        seconds["optimizer"] += _muon_seconds(job, hardware)
     hop = hardware.collective_seconds("send", ranks[0].layer.received, [0, layout.tp]) * (layout.pp > 1)
     seconds["pipeline_traffic"] = 2 * hop * passes * len(layout.pipeline.ours)
     # The busiest rank sets the pace, and the others fill and drain the pipeline, in DualPipeV by half a rank's work.
@@ -220,6 +224,15 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
     slowest = shares.max(1).sum(-1) if layout.zero > 1 else shares.sum(-1).max(1)
     seconds["slowest_replica"] = seconds["attention"] * max(0, float(slowest.mean() / shares.mean()) / passes - 1)
     return seconds
+
+
+def _muon_seconds(job: JobSpec, hardware: Hardware) -> float:
+    """Price the layers' Newton-Schulz steps, which replicas share by whole matrices and tensor ranks repeat."""
+    model, layout = job.model, job.recipe.parallel
+    widths = [model.heads * model.head_size, model.kv_heads * model.head_size] * 2 + [model.ffn_dim] * 3
+    flops = [NEWTON_SCHULZ_STEPS * 2 * m**2 * (2 * n + m) for m, n in (sorted((model.dim, each)) for each in widths)]
+    ours = max(*flops, sum(flops) * model.layers / layout.pp / layout.replicas)
+    return hardware.matmul_seconds(ours, "fp32" if job.spec.precision == "fp32" else "bf16")
 
 
 def _sample(job: JobSpec, hardware: Hardware, number: int) -> Sample:

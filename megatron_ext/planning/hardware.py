@@ -79,7 +79,7 @@ class Hardware(Section):
         members = min(by_node.values())
         inside = self.pair_gb_per_second if members == 2 else self.node_gb_per_second
         # Each GPU has one link to the network, and a ring leaves a node through those of all its members there.
-        across = members * self.network_gb_per_second
+        across = (1 if kind == "all_to_all" else members) * self.network_gb_per_second
         bandwidth = inside if len(by_node) == 1 else across if members == 1 else min(inside, across)
         return self.latency_microseconds / 1e6 + wire_bytes(kind, size, len(ranks)) / bandwidth / 1e9
 

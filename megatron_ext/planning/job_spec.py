@@ -108,7 +108,7 @@ class JobSpec:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """Return the size of the fp32 weights and Adam's two moments."""
+        """Return the size of the fp32 weights and Adam's two moments. With Muon, it is up to a third less."""
         return 12 * self.parameters["total"] - 8 * self.parameters["backbone"] * self.recipe.model.frozen
 
     @property

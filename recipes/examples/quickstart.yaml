@@ -25,7 +25,8 @@ train:
   micro_batch: 4
   precision: fp32
 optimizer:
-  lr: 3e-3
+  name: muon
+  lr: 1.2e-2
   warmup_steps: 20
 validation:
   every: 100

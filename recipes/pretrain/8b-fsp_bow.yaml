@@ -1,4 +1,4 @@
 # FSP with a bag of the next words.
 extends: 8b-ntp
 objectives:
-  fsp_bow: {tau: 12}
+  fsp_bow: {tau: 12, backbone_weight: 1, backbone_warmup: 0}

@@ -1,4 +1,4 @@
 # FSP in two stages: a reverse model of the same size, then the student.
 extends: 8b-ntp
 objectives:
-  fsp_revlm: on
+  fsp_revlm: {backbone_weight: 1, backbone_warmup: 0}

@@ -5,12 +5,12 @@ sweep:
     ntp:
     nextlat:
       objectives:
-        nextlat: {horizon: 3, hidden: 64, schedule: [[800, 0], [801, 1]]}
+        nextlat: {horizon: 3, hidden: 64, schedule: [[800, 0], [801, 1]], backbone_weight: 1, backbone_warmup: 0}
     ntp-fast: &fast
       train: {steps: 4000, global_batch: 64, micro_batch: 64}
       optimizer: {lr: 8e-3, weight_decay: 0.3, decay_fraction: 0.3}
     fsp_bow:
       <<: *fast
       objectives:
-        fsp_bow: {tau: null, weighting: uniform, weight: 16}
+        fsp_bow: {tau: null, weighting: uniform, weight: 16, backbone_weight: 1, backbone_warmup: 0}
   seeds: [1, 2, 3]

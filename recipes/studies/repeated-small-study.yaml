@@ -11,8 +11,8 @@ validation: {every: 16, rows: 64}
 sweep:
   objectives:
     ntp:
-    mtp:
-    fsp_bow:
-    nextlat:
-    fsp_revlm:
-    fsp_revlm-quarter: {objectives: {fsp_revlm: on}, teacher: {model: {dim: 32}}}
+    mtp: {objectives: {mtp: &paper {backbone_weight: 1, backbone_warmup: 0}}}
+    fsp_bow: {objectives: {fsp_bow: *paper}}
+    nextlat: {objectives: {nextlat: *paper}}
+    fsp_revlm: {objectives: {fsp_revlm: *paper}}
+    fsp_revlm-quarter: {objectives: {fsp_revlm: *paper}, teacher: {model: {dim: 32}}}

@@ -83,3 +83,15 @@ def test_wandb_is_one_run_that_drops_nothing_after_a_rollback_and_its_failure_st
     shutil.rmtree(tmp_path / "wandb")
     (tmp_path / "wandb").touch()
     assert "wandb failed" in on_ranks(1, _warnings_of, job.but("train.steps=6"))[0] and len(job.metrics()) == 6
+
+
+@pytest.mark.parametrize("name", [name for name in shipped() if "smollm" not in name])
+def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
+    if "study" in name:
+        recipes = [recipe for recipe, _ in load_study(name, [], lambda recipe: recipe).runs]
+    else:
+        recipes = [load_recipe(name)]
+    found = {
+        (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
+    }
+    assert found <= ({(0.25, 500)} if re.match(r"quickstart|[38]b-nextlat", name) else {(1, 0)})

@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from reference import documents_of
 
 from data_pipeline.rows import Row, expand
 from megatron_ext.config.model import LlamaConfig
+from megatron_ext.jobs.recipes import load_recipe
 from megatron_ext.model.attention import AttentionContext
 from megatron_ext.model.initialize import initialize
 from megatron_ext.model.llama import Llama
@@ -25,6 +27,7 @@ from megatron_ext.objectives.combined import Objectives
 from megatron_ext.objectives.registry import BUILT_IN, Registry
 from megatron_ext.parallel.layers import Embedding
 from megatron_ext.parallel.tensor import TensorGroup
+from megatron_ext.training.collapse import CollapseCallback
 from megatron_ext.training.trainer import corpus_of
 
 CONFIG = LlamaConfig(dim=16, layers=2, heads=2, vocab_size=307)
@@ -207,3 +210,10 @@ def test_the_model_and_the_objectives_import_without_the_trainers_libraries():
 def test_the_guide_shows_the_example_that_is_tested():
     example = (TESTS.parent / "examples" / "contrastive.py").read_text()
     assert example[example.index("import torch") :] in (TESTS.parent / "docs" / "writing-an-objective.md").read_text()
+
+
+def test_a_collapse_is_reported_once_and_a_new_models_first_steps_are_not(capsys):
+    watcher = CollapseCallback(load_recipe("quickstart"))
+    for step in range(1, 400):
+        watcher.log(SimpleNamespace(step=step), {"state_similarity": 0.99 if step < 80 or step > 200 else 0.2})
+    assert re.findall(r"collapsed: at step (\d+).*backbone_warmup", capsys.readouterr().err) == ["210"]

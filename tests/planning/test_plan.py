@@ -135,6 +135,16 @@ def test_the_8b_job_at_full_size(name, least):
     assert sum(call["bytes"] for call in calls if call["overlapped"]) > 0.85 * sum(call["bytes"] for call in calls)
 
 
+def test_muon_adds_little_to_the_8b_step(estimator):
+    adamw, muon = (
+        JobSpec.of(load_recipe("8b-ntp", ["parallel.dp=256", f"optimizer.name={name}"])) for name in ("adamw", "muon")
+    )
+    rehearsal = Rehearsal.of(muon, H100)
+    assert 1.005 < sum(rehearsal.seconds().values()) / sum(Rehearsal.of(adamw, H100).seconds().values()) < 1.03
+    assert sum(call.kind == "all_to_all" for call in rehearsal.ranks[0].collectives) == 2
+    assert estimator(muon).seconds["optimizer"] == pytest.approx(rehearsal.seconds()["optimizer"], rel=0.3)
+
+
 @pytest.mark.parametrize("keys", ["pp=2", "pp=2 schedule=dualpipev", "zero=3"])
 def test_the_ranks_of_a_group_issue_the_same_collectives_and_the_planner_agrees(estimator, keys):
     """At the 8B student's width. Ranks 0 to 3 are a replica or two, and the last is on another node."""
