@@ -15,7 +15,7 @@ class Contrastive(Objective):
     name = "contrastive"  # its key under `objectives`
     reads = ("teacher",)  # so a recipe that names it trains the reverse model first
 
-    class Config(ObjectiveConfig):  # `weight` and `schedule` are inherited
+    class Config(ObjectiveConfig):  # `weight`, `schedule` and the `backbone_` keys are inherited
         temperature: PositiveFloat = 0.1
 
     def __init__(self, config: Config, context: Context) -> None:
