@@ -63,7 +63,7 @@ def test_from_text_to_an_exported_model_with_no_compiler_and_no_activated_enviro
     assert "teacher 3/3" in done.stdout and "student 3/3" in done.stdout and "\r" not in done.stdout and not done.stderr
     run = Job(tmp_path / "runs" / "tiny", None)
     terms = {"loss/ntp", "loss/fsp_revlm", "loss/nextlat/latent", "loss/nextlat/kl"}
-    assert set(run.without_speed()[0]) == {"step", "tokens", "loss", "grad_norm", "lr", *terms}
+    assert set(run.without_speed()[0]) == {"step", "tokens", "loss", "grad_norm", "lr", "state_similarity", *terms}
     assert "val/loss/ntp" in run.metrics()[-1] and run.metrics()[-1]["tokens"] == 3 * 8 * 16
     assert "Already finished" in foresight("train", "runs/tiny/recipe.yaml", **here).stdout
 

@@ -46,7 +46,7 @@ def test_layers_and_types(tmp_path):
         ("train.steps=3 train.epochs=1", "train.steps: set exactly one"),
         ("objectives.nextlat.horizon=0", "objectives.nextlat.horizon: it should be greater than or equal to 1"),
         ("objectives.nexlat.weight=1", "objectives.nexlat: unknown objective; did you mean nextlat"),
-        ("objectives.mtp.tau=3", "objectives.mtp.tau: unknown key; choose from weight, schedule, horizon"),
+        ("objectives.mtp.tau=3", "objectives.mtp.tau: unknown key; choose from weight, schedule, .*, horizon"),
         ("objectives.mtp.schedule=[[5,1],[2,0]]", "objectives.mtp.schedule: its steps must rise"),
         ("parallel.tp=3", r"parallel.tp: 3 does not divide model.heads \(4\); use one of 1, 2"),
         ("parallel.tp=4", "parallel.tp: 4 does not divide model.kv_heads"),

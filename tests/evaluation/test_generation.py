@@ -200,7 +200,7 @@ def test_the_adaptive_length_is_near_the_best_fixed_one_on_given_costs(acceptanc
 
 def test_a_seed_fixes_the_output_from_the_run_that_calibrates_onwards(run, tmp_path):
     texts = [
-        command("generate", run, "--prompt", "the", "--temperature", 1, "--max-new-tokens", 40, "--seed", seed)
+        command("generate", run, "--prompt", "the", "--temperature", 2, "--max-new-tokens", 40, "--seed", seed)
         for seed in (1, 1, 2)
     ]
     assert texts[0] == texts[1] != texts[2] and len(list(tmp_path.glob("cache/foresight/draft-costs/*.json"))) == 1

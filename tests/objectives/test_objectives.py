@@ -97,7 +97,7 @@ def test_nextlats_gradient_reaches_its_start_and_its_tokens_and_nothing_else(ter
     """One rollout of two steps from position 0; the only later position with a label is 2."""
     batch = batch_of([3], padding=1) if term == "latent" else batch_of([4])
     kind = Registry()["nextlat"]
-    objectives = Objectives({"nextlat": (kind, kind.Config(horizon=2))}, Context(CONFIG))
+    objectives = Objectives({"nextlat": (kind, kind.Config(horizon=2, backbone_warmup=0))}, Context(CONFIG))
     head = Embedding(307, 16, TensorGroup())
     initialize(torch.nn.ModuleList([objectives, head]), 0, 0.3)
     trunk, final, embedding = (torch.randn(1, 4, 16, requires_grad=True) for _ in range(3))
@@ -174,7 +174,7 @@ def test_a_loss_of_the_wrong_shape_is_refused():
             return {Term(): states.final.mean()}
 
     batch, objectives = batch_of([4]), Objectives({"mean": (Averaged, Averaged.Config())}, Context(CONFIG))
-    states, scales = States(None, torch.zeros(1, 4, 16), None, {}), dict.fromkeys(objectives.counts(batch), 1.0)
+    states, scales = States(*torch.zeros(2, 1, 4, 16), None, {}), dict.fromkeys(objectives.counts(batch), 1.0)
     with pytest.raises(ValueError, match="objective mean must give a count and a loss for each position"):
         objectives(states, batch, Embedding(307, 16, TensorGroup()), scales, LossAccumulator())
 
@@ -188,7 +188,7 @@ def test_a_prediction_counted_where_there_is_no_label_is_refused():
             return {Term(): CrossEntropy(states.final, 1)}
 
     batch, objectives = batch_of([4]), Objectives({"careless": (Careless, Careless.Config())}, Context(CONFIG))
-    states, scales = States(None, torch.zeros(1, 4, 16), None, {}), dict.fromkeys(objectives.counts(batch), 1.0)
+    states, scales = States(*torch.zeros(2, 1, 4, 16), None, {}), dict.fromkeys(objectives.counts(batch), 1.0)
     objectives(states, batch, Embedding(307, 16, TensorGroup()), scales, accumulator := LossAccumulator())
     with pytest.raises(ValueError, match=r"objective careless counts .* where no label is to be predicted"):
         accumulator.metrics(scales, torch.clone)
