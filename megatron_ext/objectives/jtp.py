@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ..config.model import LlamaConfig
-from ..config.section import Amount
 from ..model.attention import Attention, AttentionContext
 from ..model.batch import Batch, ahead
 from ..model.documents import Batched
@@ -20,8 +19,6 @@ class Jtp(MultiToken):
     reads = ("embedding",)
 
     class Config(MultiToken.Config):
-        backbone_weight: Amount = 0.1  # at 0.25, it costs the next token more than any other objective does
-
         def products(self, model: LlamaConfig) -> float:
             attention = model.layer_products - 3 * model.dim * model.ffn_dim
             return (self.horizon + 1) * attention + self.horizon * model.vocab_size * model.dim
