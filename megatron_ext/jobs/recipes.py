@@ -44,6 +44,9 @@ def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
     if isinstance(model := tree.get("model"), dict) and isinstance(source := model.get("init_from"), str) and source:
         tree["model"] = _with_imported_shape(model, source)
     recipe = parse_recipe(tree)
+    if tree.keys() >= Recipe.model_fields.keys():  # we wrote it out in full, as for a job that is still queued
+        written = [name for name, keys in recipe.objectives.items() if "schedule" in keys]
+        recipe = parse_recipe(tree := merge(earlier_behaviour(tree, written), tree))
     run = RunDirectory(recipe.run_dir)
     parent = RunDirectory.containing(Path(recipe.branch_from)) if recipe.branch_from else None
     # A new seed of a study goes on as its `sibling` began.

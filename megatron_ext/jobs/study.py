@@ -24,7 +24,7 @@ from ..config.section import Count, Section, Size, parse_section
 from ..monitoring.progress import say
 from ..runs.directory import RunDirectory
 from ..runs.identity import FREE_KEYS
-from ..runs.migrations import without_earlier_behaviour
+from ..runs.migrations import is_from_0_3, without_earlier_behaviour
 from .datasets import Pending, pending_data, with_data_path
 from .job import check_before_data, plan_job
 from .recipes import from_tree
@@ -82,11 +82,14 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
     path = with_data_path(base).data.path
     runs: dict[str, tuple[Recipe, Recipe | None]] = {}
     begun = {_arm(file.parent.name): RunDirectory(file.parent) for file in Path(base.run_dir).glob("*/checkpoints")}
+    old = next((run for run in begun.values() if run.exists and is_from_0_3(run.stored_keys())), None)
     for label, changes in _points(sweep, list(base.objectives)):
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
-            recipe = fit(from_tree(point, begun.get(_arm(label))))  # first: only this recipe knows the data's sizes
+            recipe = fit(
+                from_tree(point, begun.get(_arm(label), old))
+            )  # first: only this recipe knows the data's sizes
             if path is not None and not changes.get("data", {}).keys() & set(ALTERNATIVES["data"]):
                 recipe = recipe.changed(data={"path": path, "prepare": None, "testbed": None})
             check_before_data(recipe)

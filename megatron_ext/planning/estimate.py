@@ -213,7 +213,7 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
     seconds["data_parallel_traffic"] = max(exposed)
     most_trained = max(rank.trained.total() for rank in ranks)
     seconds["optimizer"] = hardware.memory_seconds(OPTIMIZER_BYTES * most_trained / layout.replicas)
-    if job.recipe.optimizer.name == "muon":
+    if job.recipe.optimizer.name == "muon" and not job.spec.frozen:
         seconds["optimizer"] += _muon_seconds(job, hardware)
     hop = hardware.collective_seconds("send", ranks[0].layer.received, [0, layout.tp]) * (layout.pp > 1)
     seconds["pipeline_traffic"] = 2 * hop * passes * len(layout.pipeline.ours)

@@ -23,10 +23,15 @@ def added_keys(objectives: Iterable[str]) -> dict[str, Any]:
     }
 
 
+def is_from_0_3(stored: Tree) -> bool:
+    """Say whether 0.3 or earlier stored this recipe. That also dates objectives which it lacks, as a teacher's does."""
+    return "name" not in stored["optimizer"]
+
+
 def earlier_behaviour(stored: Tree, objectives: Iterable[str]) -> Tree:
     """Return the layer under a recipe that sets each added key as the stored run has it, if that is the old way."""
     values = flatten(stored)
-    added = added_keys([name for name in objectives if name in stored.get("objectives", {})])
+    added = added_keys([name for name in objectives if name in stored.get("objectives", {}) or is_from_0_3(stored)])
     return reduce(merge, (nested(key, old) for key, old in added.items() if values.get(key, old) == old), {})
 
 

@@ -97,3 +97,23 @@ def test_an_old_study_keeps_its_teacher_and_gives_a_new_seed_its_behaviour(tmp_p
     monkeypatch.setattr(migrations, "ADDED_KEYS", {"optimizer.weight_decay": 0.0})
     (same, _), (old, _), (new, _) = runs("sweep.seeds=[0,1]")
     assert same.run_dir == teacher.run_dir and old.optimizer.weight_decay == new.optimizer.weight_decay == 0
+
+
+def test_old_work_whose_student_has_not_begun_keeps_the_full_gradient(tmp_path, text_data):
+    def weights(recipe):
+        return {name: keys["backbone_weight"] for name, keys in recipe.objectives.items()}
+
+    queued = load_recipe(str(FIXTURES / "run/recipe.yaml"), [f"run_dir={tmp_path}/queued", "objectives.jtp=on"])
+    assert weights(queued).pop("jtp") == 0.25 and sorted(weights(queued).values())[1:] == [1] * (
+        len(weights(queued)) - 1
+    )
+    assert len(weights(queued)) > 1
+
+    two_phase = Job(tmp_path / "job", text_data, "objectives.fsp_revlm=on")
+    assert weights(two_phase.recipe()) == {"fsp_revlm": 0.25}
+    shutil.copytree(FIXTURES / "run/teacher", two_phase.folder / "teacher")
+    assert weights(two_phase.recipe()) == {"fsp_revlm": 1}
+
+    shutil.copytree(FIXTURES / "run/teacher", tmp_path / "study/ntp")
+    study = Job(tmp_path / "study", text_data, "sweep.objectives=[ntp,mtp]").arguments
+    assert weights(load_study(study[0], study[1:], lambda recipe: recipe).runs[-1][0]) == {"mtp": 1}

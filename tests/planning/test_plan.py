@@ -73,8 +73,7 @@ def test_a_study_costs_its_runs_with_a_shared_teacher_once():
         return float(command("plan", *words, "--layouts", 0).split("In all: ")[1].split()[0].replace(",", ""))
 
     study = hours("8b-repeated-study", "sweep.objectives=[fsp_revlm]", "sweep.seeds=[0,1]", "teacher.seed=0")
-    student = "objectives.fsp_revlm={backbone_weight: 1, backbone_warmup: 0}"
-    assert study == pytest.approx(2 * hours("8b-repeated", student) - hours("8b-repeated"), abs=2)
+    assert study == pytest.approx(2 * hours("8b-repeated", "objectives.fsp_revlm=on") - hours("8b-repeated"), abs=2)
 
 
 def test_a_recipe_gets_the_best_layout_that_its_keys_allow(estimator, smollm):
