@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/foresight report runs/quickstart runs/quickstart-ntp --out runs/quickstart/report.html
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 soak: install
 	$(BIN)/python tests/soak.py

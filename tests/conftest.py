@@ -100,3 +100,10 @@ def smollm():
         return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "model.safetensors"]))
     except OSError as error:
         pytest.skip(f"SmolLM2-135M cannot be downloaded: {error}")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the slowest files, so that no worker idles at the end while the other waits for Slurm."""
+    slowest = ["exactness", "slurm", "command", "eval", "study", "survival", "resume", "plan", "zero"]
+    order = {f"test_{name}": number for number, name in enumerate(slowest)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
