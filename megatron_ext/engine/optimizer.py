@@ -1,4 +1,4 @@
-"""Clips the gradient by its norm over the whole model, and hands each rank's shards to their update rule."""
+"""Clips the gradient by its norm over all ranks, and hands each rank's shards to their update rule."""
 
 import math
 from collections.abc import Iterator
@@ -37,12 +37,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Update the weights, unless the gradient's norm is over `max_norm` or not finite."""
         self.model.finish_gradients()
         gradients: dict[Any, Role] = {bucket.master.grad: role for bucket, role in self.model.roles.items()}
-        squares = [_sum_of_squares(gradient) for gradient, role in gradients.items() if role.copies.rank == 0]
-        total = torch.stack(squares).double().sum() if squares else next(iter(gradients)).new_zeros(()).double()
-        self.norm = math.sqrt(self.model.mesh.world.reduce_(total))
+        squares = next(iter(gradients)).new_zeros(1 + len(self.model.clipped_alone), dtype=torch.double)
+        for gradient, role in gradients.items():
+            if role.copies.rank == 0:
+                squares[role.clipping] += _sum_of_squares(gradient)
+        norms = self.model.mesh.world.reduce_(squares).sqrt().tolist()
+        self.norm = math.hypot(*norms)
         if math.isfinite(self.norm) and self.norm <= self.max_norm:
-            if self.clip and (factor := self.clip / (self.norm + 1e-6)) < 1:
-                torch._foreach_mul_(list(gradients), factor)
+            for number, norm in enumerate(norms):
+                ours = [gradient for gradient, role in gradients.items() if role.clipping == number]
+                if ours and self.clip and (factor := self.clip / (norm + 1e-6)) < 1:
+                    torch._foreach_mul_(ours, factor)
             for rule in self.rules:
                 rule.step(self.lr, self.updates)
             self.updates += 1

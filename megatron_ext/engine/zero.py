@@ -31,6 +31,7 @@ class Role:
     hidden_matrix: bool  # of a layer or a head, and no table of embeddings
     copies: Group  # the ranks of this replica that hold the same parameters
     partial: bool  # then each of those has a part of the gradient, and otherwise all of it
+    clipping: int  # which of the model's `clipped_alone` it is, from 1, or 0 for the backbone's norm
 
 
 class ShardedModel:
@@ -40,6 +41,8 @@ class ShardedModel:
         """Shard one unit at a time, so that no rank holds all weights in fp32. `fill` writes a unit's first weights."""
         self.stage, self.mesh, self.level = stage, mesh, level
         self.roles: dict[Bucket, Role] = {}  # of those that are trained
+        chosen = sorted(stage.spec.objectives.items())
+        self.clipped_alone = [f"objectives.{name}" for name, (_, config) in chosen if config.clipped_alone]
         self._units = stage.units()
         vectors: dict[Role, list[Placement]] = defaultdict(list)
         self._buckets = [self._adopt(unit, fill, vectors) for unit in self._units]
@@ -128,7 +131,8 @@ class ShardedModel:
     def _role(self, unit: Unit, place: Placement) -> Role:
         tables = [each.weight for each in unit.module.modules() if isinstance(each, Embedding | nn.Embedding)]
         hidden_matrix = place.parameter.ndim == 2 and not any(place.parameter is table for table in tables)
-        role = partial(Role, place.parameter.ndim > 1, hidden_matrix)
+        clipping = self.clipped_alone.index(unit.name) + 1 if unit.name in self.clipped_alone else 0
+        role = partial(Role, place.parameter.ndim > 1, hidden_matrix, clipping=clipping)
         if self.stage.shares_embedding and unit.name == "model.embed_tokens":
             return role(self.mesh.ends, partial=True)
         if place.sharded:

@@ -42,6 +42,11 @@ class ObjectiveConfig(Section):
         """Return the factor on the gradient that flows from this objective into the backbone."""
         return self.backbone_weight * (min(1, step / self.backbone_warmup) if self.backbone_warmup else 1)
 
+    @property
+    def clipped_alone(self) -> bool:
+        """Say whether its parameters have a clipping norm of their own. A shared one lets them damp the backbone."""
+        return (self.backbone_weight, self.backbone_warmup) != (1, 0)
+
     def products(self, model: LlamaConfig) -> float:
         """Estimate the multiply-adds for one token in a forward pass. The pipeline split takes them into account."""
         return model.layer_products

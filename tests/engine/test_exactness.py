@@ -158,6 +158,18 @@ def after_muon(weight, momentum, gradient):
     return weight.detach()
 
 
+def clipped(gradients, recipe):
+    """An objective in its paper's form shares the backbone's norm. Any other has its own."""
+    alone = [name for name, c in recipe.objectives.items() if (c["backbone_weight"], c["backbone_warmup"]) != (1, 0)]
+    group = {name: next((each for each in alone if f"objectives.{each}." in name), "") for name in gradients}
+    norms = {
+        each: torch.cat([gradients[name].flatten() for name in gradients if group[name] == each]).norm().item()
+        for each in ["", *alone]
+    }
+    assert norms[""] > 2 * recipe.train.clip
+    return {name: each * min(1, recipe.train.clip / norms[group[name]]) for name, each in gradients.items()}
+
+
 @pytest.mark.parametrize(
     ("layout", "case"), [(layout, case) for layout, (_, cases) in LAYOUTS.items() for case in cases]
 )
@@ -174,8 +186,7 @@ def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
     assert line["grad_norm"] == pytest.approx(norm, rel=1e-5 if exact else 2**-6)
     if recipe.train.clip:
-        assert norm > 2 * recipe.train.clip
-        gradients = {name: gradient * recipe.train.clip / norm for name, gradient in gradients.items()}
+        gradients = clipped(gradients, recipe)
     applied, expected = map(with_gamma_beside_its_norm, (second_gradients(job), gradients))
     if not exact:
         # Each of some dozens of operations in a row rounds to 2^-9.
