@@ -15,6 +15,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/foresight train quickstart-ntp
 	$(BIN)/foresight train quickstart
+	$(BIN)/foresight analyse runs/quickstart-ntp --tokens 32768
+	$(BIN)/foresight analyse runs/quickstart --tokens 32768
+	$(BIN)/foresight bench-decoding runs/quickstart --max-new-tokens 64 --lengths 2 --temperatures 1
 	$(BIN)/foresight report runs/quickstart runs/quickstart-ntp --out runs/quickstart/report.html
 
 test: install

@@ -15,6 +15,7 @@ from megatron_ext.checkpoint.store import SCORE
 
 FORMAT = 1
 DECODING, ANALYSIS, STREET_MAP = "decoding.json", "analysis.json", "street-map.json"
+PROBES = "Linear probes"  # the title of a plot
 
 
 class Stored(BaseModel):
@@ -73,6 +74,7 @@ class DecodingRow(BaseModel):
 
 class Decoding(Stored):
     model: str
+    weights: str = ""
     step: int | None
     drafter: str | None
     hardware: str
@@ -87,6 +89,7 @@ class Plot(BaseModel):
 
 
 class Analysis(Stored):
+    weights: str = ""
     step: int
     plots: list[Plot]
 

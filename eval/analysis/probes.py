@@ -23,7 +23,7 @@ from megatron_ext.training.run import open_mixture
 
 from ..generation.loading import Network, Source
 from ..models import Model
-from ..scores import Plot
+from ..scores import PROBES, Plot
 
 FARTHEST = 20
 CLASSES = 1024  # the commonest tokens; all the others are one class more
@@ -117,7 +117,7 @@ def _token_probes(sample: Sample) -> Plot:
             prior = (later[fitting].bincount(minlength=sample.class_count) + 1.0).log()
             fitted = probe(sample.final[fitting].float(), later[fitting].__getitem__, prior, F.cross_entropy)
             curve[distance] = F.cross_entropy(fitted(sample.final[testing].float()), later[testing]).item()
-    return Plot(title="Linear probes", across="tokens ahead", up="held-out cross-entropy", curves={"": curve})
+    return Plot(title=PROBES, across="tokens ahead", up="held-out cross-entropy", curves={"": curve})
 
 
 @torch.no_grad()

@@ -10,12 +10,15 @@ import torch
 from tqdm import tqdm
 
 from megatron_ext.launch.devices import hardware
+from megatron_ext.runs.directory import RunDirectory
+from megatron_ext.training.run import open_mixture
 
 from ..scores import Decoding, DecodingRow
 from .decoder import Decoder
 from .draft_length import DraftLengthPolicy
 
 ALL, PLAIN, PEER = "all", "plain", "transformers"
+PROMPTS, PROMPT_TOKENS = 16, 128  # from each source
 # A method takes a prompt, a temperature, a seed and a length, and returns its token count and draft statistics.
 Method = Callable[[str, float, int, int], tuple[int, DraftLengthPolicy]]
 
@@ -27,6 +30,16 @@ class Totals:
     cycles: int = 0
     tried: Counter[int] = field(default_factory=Counter)
     accepted: Counter[int] = field(default_factory=Counter)
+
+
+def held_out_prompts(run: RunDirectory) -> list[tuple[str, str]]:
+    """Return the starts of some of a run's validation rows, each with the name of its source as its kind."""
+    prompts, sources = [], open_mixture(run.recipe().data, PROMPTS).sources
+    for source in sources:
+        shards, decode = source.dataset.shards("val"), source.dataset.tokenizer().backend.decode
+        starts = [shards[row]["tokens"][: source.dataset.manifest.seq_len // 4][:PROMPT_TOKENS] for row in source.val]
+        prompts += [(source.name if len(sources) > 1 else ALL, decode(each.tolist())) for each in starts]
+    return prompts
 
 
 def time_decoding(
@@ -60,7 +73,8 @@ def time_decoding(
     rows = [_row(key, sums[key], sums[key[0], key[1], PLAIN]) for key in order]
     step = decoder.model.checkpoint.record.step if decoder.model.checkpoint else None
     head = drafter.name if drafter else None
-    return Decoding(model=decoder.model.name, step=step, drafter=head, hardware=hardware(device), rows=rows)
+    name, weights = decoder.model.name, decoder.model.weights
+    return Decoding(model=name, weights=weights, step=step, drafter=head, hardware=hardware(device), rows=rows)
 
 
 def _row(key: tuple[float, str, str], total: Totals, plain: Totals) -> DecodingRow:

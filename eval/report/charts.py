@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from megatron_ext.runs.directory import RunDirectory
 
-from ..scores import ANALYSIS, STREET_MAP, Analysis, Decoding, StreetMap
+from ..scores import STREET_MAP, Decoding, StreetMap
 from .drawing import Chart, Curve, Line, line_chart, picture
 from .runs import Group, Record
 from .tables import column_of, column_titles, latest_scores
@@ -121,8 +121,7 @@ def analyses(groups: list[Group]) -> list[Chart]:
     seeds: dict[tuple[str, str, str], dict[tuple[int, int, str], list[Curve]]] = defaultdict(lambda: defaultdict(list))
     for number, group in enumerate(groups):
         for record in group.records:
-            if record.folder and (file := RunDirectory(record.folder).scores / ANALYSIS).exists():
-                analysis = Analysis.read(file)
+            if analysis := record.analysis:
                 label = group.label + (f", at step {analysis.step:,}" if analysis.step != record.step else "")
                 for plot in analysis.plots:
                     for style, (name, curve) in enumerate(plot.curves.items()):

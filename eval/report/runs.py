@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.store import SCORE, Checkpoint, whole_checkpoints
@@ -20,9 +20,12 @@ from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.runs.history import read_history
 from megatron_ext.runs.identity import FREE_KEYS
 
-from ..scores import DECODING, Decoding, Score
+from ..scores import ANALYSIS, DECODING, PROBES, Analysis, Decoding, Score
 
 Series = dict[int, float]  # by step
+AHEAD = "ahead/"  # begins the keys of what `analyse` and `bench-decoding` found at the last step
+PROBED = (2, 4, 8)
+Result = TypeVar("Result", Score, Analysis, Decoding)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Record:
     metrics: dict[str, Series] = field(default_factory=dict)
     token_flops: float | None = None
     teacher_flops: float = 0  # spent before the first step
+    analysis: Analysis | None = None
+    decoding: Decoding | None = None
 
     @property
     def step(self) -> int:
@@ -66,8 +71,8 @@ def find_records(paths: list[Path]) -> list[Record]:
 
 
 def find_decodings(paths: list[Path], records: list[Record]) -> list[Decoding]:
-    folders = [*paths, *(RunDirectory(record.folder).scores for record in records if record.folder)]
-    return [Decoding.read(folder / DECODING) for folder in folders if (folder / DECODING).exists()]
+    elsewhere = [Decoding.read(path / DECODING) for path in paths if (path / DECODING).exists()]
+    return [*elsewhere, *(record.decoding for record in records if record.decoding)]
 
 
 def _read_run(folder: Path, name: str) -> Record:
@@ -75,9 +80,10 @@ def _read_run(folder: Path, name: str) -> Record:
     recipe, metrics = run.recipe(), _read_metrics(run.metrics)
     files = sorted(run.scores.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
     checkpoints = {each.record.step: each for each in whole_checkpoints(run)}
-    # A step that was taken again, after a fallback, has other weights than were scored.
-    stored = map(Score.read, files)
-    scores = [each for each in stored if each.step not in checkpoints or checkpoints[each.step].id == each.weights]
+    scores = _still_valid(map(Score.read, files), checkpoints)
+    analyses = _still_valid(map(Analysis.read, run.scores.glob(ANALYSIS)), checkpoints)
+    decodings = _still_valid(map(Decoding.read, run.scores.glob(DECODING)), checkpoints)
+    analysis, decoding = next(iter(analyses), None), next(iter(decodings), None)
     settings = flatten(recipe.model_dump(mode="json", exclude=FREE_KEYS | {"seed": True, "branch_from": True}))
     method = {key: settings.pop(key) for key in list(settings) if key.startswith(("objectives.", "teacher."))}
     last = checkpoints[max(checkpoints)] if checkpoints else None
@@ -95,9 +101,27 @@ def _read_run(folder: Path, name: str) -> Record:
             config = teacher.record.run.model
             method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
     objectives = sorted(recipe.objectives)
-    return Record(
-        name, scores, folder, recipe.seed, objectives, method, conditions, metrics, token_flops, teacher_flops
-    )
+    metrics |= {AHEAD + key: {steps: value} for key, value in _looking_ahead(analysis, decoding, steps).items()}
+    about = recipe.seed, objectives, method, conditions
+    return Record(name, scores, folder, *about, metrics, token_flops, teacher_flops, analysis, decoding)
+
+
+def _still_valid(results: Iterable[Result], checkpoints: dict[int, Checkpoint]) -> list[Result]:
+    """Leave out the results for a step that was taken again after a fallback, and so has other weights."""
+    return [each for each in results if each.step not in checkpoints or each.weights in ("", checkpoints[each.step].id)]
+
+
+def _looking_ahead(analysis: Analysis | None, decoding: Decoding | None, step: int) -> dict[str, float]:
+    """Return what an objective is meant to buy, by the titles of the report's columns."""
+    figures = {}
+    for row in decoding.rows if decoding and decoding.step == step else ():
+        if decoding and row.prompts == "all" and row.decoder == ("draft auto" if decoding.drafter else "plain"):
+            at = f"T = {row.temperature:g}"
+            figures |= {f"drafts accepted, {at}": row.accepted, f"decoding speed-up, {at}": row.speed_up}
+    for plot in analysis.plots if analysis and analysis.step == step else ():
+        curve = plot.curves[""] if plot.title == PROBES else {}
+        figures |= {f"probe loss, {distance} ahead": curve[distance] for distance in PROBED if distance in curve}
+    return figures
 
 
 def _read_metrics(file: Path) -> dict[str, Series]:

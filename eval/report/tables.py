@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 
 from ..scores import Decoding, Items, Score
-from .runs import Group, Record, baseline_of, differing
+from .runs import AHEAD, Group, Record, baseline_of, differing
 
 INCIDENTAL = ("harness", "backend", "precision")  # they move a score by rounding, and make no column of their own
 LOSS, BEST = "val/loss/ntp", "best validation loss"
@@ -81,6 +81,7 @@ def results(groups: list[Group]) -> list[Table]:
     finals = [*{LOSS} & keys, *sorted(key for key in keys if key.startswith("task/") and key.count("/") == 1)]
     if any(_finals(group, BEST) != _finals(group, LOSS) for group in groups):
         finals.append(BEST)  # where runs overfit, the last loss alone favours the slowest learner
+    finals += sorted(key for key in keys if key.startswith(AHEAD))
     rows: list[list[Cell]] = []
     differences: list[list[Cell]] = []
     for group in groups:
@@ -92,7 +93,7 @@ def results(groups: list[Group]) -> list[Table]:
             cells = [_final_gap(group, baseline, key) for key in finals]
             cells += [_difference(_scores(group, column), _scores(baseline, column)) for column in titles]
             differences.append([group.label, *cells])
-    header = [*("validation loss" if key == LOSS else key for key in finals), *titles.values()]
+    header = [*("validation loss" if key == LOSS else key.removeprefix(AHEAD) for key in finals), *titles.values()]
     note = "Mean and standard error over seeds. Validation loss is that of the next token, in nats."
     method = (
         "For benchmarks, a 95% paired bootstrap interval over documents and seeds, marked as noise if it holds 0. "

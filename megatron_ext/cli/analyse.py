@@ -18,7 +18,8 @@ def analyse(arguments: Namespace) -> None:
     plots, gram = analyse_run(model.run, model, arguments.tokens)
     model.run.scores.mkdir(exist_ok=True)
     file = model.run.scores / ANALYSIS
-    write_file(file, Analysis(step=model.checkpoint.record.step, plots=plots).model_dump_json().encode())
+    analysis = Analysis(weights=model.weights, step=model.checkpoint.record.step, plots=plots)
+    write_file(file, analysis.model_dump_json().encode())
     print(f"Effective rank: {effective_rank(gram):.1f} of {len(gram)}")
     for plot in plots[1:]:
         for name, curve in plot.curves.items():

@@ -95,7 +95,7 @@ def add_evaluation_commands(commands: Any) -> None:
 
     summary = "time decoding with and without drafts"
     add = add_command(commands, "bench-decoding", "generate:bench_decoding", summary, decoder)
-    add("--prompts", metavar="FILE", type=Path, required=True, help='one {"text": ..., "kind": ...} a line')
+    add("--prompts", metavar="FILE", type=Path, help='one {"text": ..., "kind": ...} a line; default: held-out text')
     add("--lengths", metavar="A,B", type=lengths, default=[1, 2, 4, 8], help="of fixed drafts; default: 1,2,4,8")
     add("--temperatures", metavar="A,B", type=temperatures, default=[0.0, 1.0], help="default: 0,1")
     add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")

@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
-from megatron_ext.eval.generation.benchmark import time_decoding
+from megatron_ext.eval.generation.benchmark import held_out_prompts, time_decoding
 from megatron_ext.eval.generation.decoder import Decoder, Request
 from megatron_ext.eval.records import read_prompts
 from megatron_ext.eval.scores import DECODING
@@ -43,7 +43,9 @@ def decoder_from(arguments: Namespace) -> Decoder:
 
 
 def bench_decoding(arguments: Namespace) -> None:
-    prompts, decoder = read_prompts(arguments.prompts), decoder_from(arguments)
+    prompts, decoder = read_prompts(arguments.prompts) if arguments.prompts else [], decoder_from(arguments)
+    if not (prompts := prompts or (held_out_prompts(decoder.model.run) if decoder.model.run else [])):
+        raise InputError(f"--prompts is missing, and {arguments.model} has no validation data to take them from")
     if not (folder := arguments.out or (decoder.model.run and decoder.model.run.scores)):
         raise InputError(f"--out is missing, and {arguments.model} has no run to keep the results in")
     result = time_decoding(decoder, prompts, arguments.lengths, arguments.temperatures, arguments.max_new_tokens)

@@ -41,7 +41,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for gradient, role in gradients.items():
             if role.copies.rank == 0:
                 squares[role.clipping] += _sum_of_squares(gradient)
-        norms = self.model.mesh.world.reduce_(squares).sqrt().tolist()
+        norms = [math.sqrt(each) for each in self.model.mesh.world.reduce_(squares)]
         self.norm = math.hypot(*norms)
         if math.isfinite(self.norm) and self.norm <= self.max_norm:
             for number, norm in enumerate(norms):

@@ -249,3 +249,6 @@ def test_the_benchmark_reaches_the_report(run, tmp_path):
     command("report", run, "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("draft auto", "transformers", "speed-up, &lt;code&gt;", "Acceptance by depth"))
+    assert "drafts accepted, T = 1" in page and "decoding speed-up, T = 0" in page
+    with pytest.raises(InputError, match=r"--prompts is missing, and .* has no validation data"):
+        command("bench-decoding", run)

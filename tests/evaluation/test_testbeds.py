@@ -238,6 +238,7 @@ def test_analyses_find_what_the_states_hold(tmp_path, text_data, teacher_run):
     assert (
         bags["the teacher's target"][2] >= bags["frequency alone"][2] and len(plots["The drafter as an RNN"]["RNN"]) > 8
     )
+    assert "draft 2" in command("bench-decoding", tmp_path, "--max-new-tokens", 2, "--lengths", 2, "--temperatures", 0)
     command("report", tmp_path, "--out", tmp_path / "report.html")
-    assert all(title in (tmp_path / "report.html").read_text() for title in plots)
+    assert all(title in (tmp_path / "report.html").read_text() for title in [*plots, "probe loss, 8 ahead"])
     assert json.loads((tmp_path / "eval/analysis.json").read_text())["format"] == 1
