@@ -20,8 +20,11 @@ def sync(path: Path) -> None:
 
 def write_file(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_bytes(content)
-    sync(draft)
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+    except OSError as error:  # a full disk names no file
+        raise OSError(error.errno, error.strerror, str(path)) from None
     draft.replace(path)
 
 
@@ -30,7 +33,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yield a draft folder that becomes `path` on success. `path` must be absent or empty."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists and is not empty; remove it or choose another folder")
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)

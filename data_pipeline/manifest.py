@@ -38,7 +38,7 @@ class SplitCounts(BaseModel):
 
 class TokenizerInfo(BaseModel):
     name: str
-    fingerprint: str
+    fingerprint: str  # of the vocabulary alone; the rest is compared by the tokenizer's own files
     vocab_size: int
     bos: int
     eos: int

@@ -3,24 +3,23 @@ so that training and inference cannot disagree about an id."""
 
 import hashlib
 import json
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from .errors import InputError
+from .hugging_face import TOKENIZER_FILES, ModelFolder, saved_tokenizer
 from .manifest import TokenizerInfo
+from .sentencepiece_models import MODEL_FILE, convert
 
-FILES = ("tokenizer.json", "tokenizer_config.json")
 PROBE = "  def f():\r\n\treturn 'ﬁ É e\u0301 \u212b'  # 日本語 🙂 \n\n"
-MODEL_FILE = "tokenizer.model"
-Piece = ModelProto.SentencePiece
 
 
 @dataclass(frozen=True)
@@ -58,18 +57,42 @@ class Tokenizer:
         return int(max(self.backend.get_vocab().values())) + 1
 
     @property
-    def fingerprint(self) -> str:
-        """Return a hash that is equal for two tokenizers whose ids mean the same, however their files are written."""
-        meaning = [sorted(self.backend.get_vocab().items()), self.bos, self.eos]
-        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+    def vocabulary_hash(self) -> str:
+        """Return a hash of what the ids mean. Datasets and checkpoints store it: no library's release alters it."""
+        return _hash([sorted(self.backend.get_vocab().items()), self.bos, self.eos])
 
     @property
+    def fingerprint(self) -> str:
+        """Return a hash that is equal for two tokenizers that give the same ids, however their files are written."""
+        fields = json.loads(self.backend.to_str())
+        matched = sorted((each for each in fields["added_tokens"] if not each["special"]), key=lambda each: each["id"])
+        rules = [_steps(fields["normalizer"]), _steps(fields["pre_tokenizer"]), _given(fields["model"]), matched]
+        return _hash([self.vocabulary_hash, rules])
+
+    @cached_property
     def lossless(self) -> bool:
-        return self.decode(self.encode([PROBE])[0]) == PROBE
+        """Say whether every text is sure to come back as it was. If not, only decoding it can tell."""
+        fields, vocabulary = json.loads(self.backend.to_str()), self.backend.get_vocab()
+        steps = _steps(fields["pre_tokenizer"])
+        kinds = {step["type"] for step in steps}
+        only_splits = kinds <= {"ByteLevel", "Digits", "Split"} and all(
+            each.get("behavior") != "Removed" for each in steps
+        )
+        alphabet = ByteLevel.alphabet() if "ByteLevel" in kinds else [f"<0x{byte:02X}>" for byte in range(256)]
+        has_bytes = ("ByteLevel" in kinds or fields["model"].get("byte_fallback")) and vocabulary.keys() >= set(
+            alphabet
+        )
+        strips = any(each["lstrip"] or each["rstrip"] for each in fields["added_tokens"] if not each["special"])
+        plain = only_splits and has_bytes and not (fields["normalizer"] or strips)
+        return bool(plain) and not self.altered([PROBE, "a"], self.encode([PROBE, "a"]))
+
+    def altered(self, texts: Sequence[str], ids: Sequence[Sequence[int]]) -> int:
+        """Return how many of the texts do not come back from their ids."""
+        return sum(map(operator.ne, texts, self.backend.decode_batch(ids, skip_special_tokens=False)))
 
     def info(self, name: str) -> TokenizerInfo:
         return TokenizerInfo(
-            name=name, fingerprint=self.fingerprint, vocab_size=self.vocab_size, bos=self.bos, eos=self.eos
+            name=name, fingerprint=self.vocabulary_hash, vocab_size=self.vocab_size, bos=self.bos, eos=self.eos
         )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -81,126 +104,57 @@ class Tokenizer:
 
     def files(self, adds_bos: bool = True) -> dict[str, bytes]:
         """Return the files that `AutoTokenizer` loads, by name."""
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self.backend.id_to_token(self.bos),
-            "eos_token": self.backend.id_to_token(self.eos),
-            "add_bos_token": adds_bos,
-            "split_special_tokens": True,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
-        backend = self.backend.to_str()
+        names = {"bos_token": self.backend.id_to_token(self.bos), "eos_token": self.backend.id_to_token(self.eos)}
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         if not adds_bos:
-            backend = json.dumps(json.loads(backend) | {"post_processor": None})
-        return dict(zip(FILES, (backend.encode(), json.dumps(config, indent=2).encode()), strict=True))
+            backend.post_processor = None
+        return saved_tokenizer(backend, names | {"split_special_tokens": True})
 
-    def save(self, folder: Path, adds_bos: bool = True) -> None:
+    def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in self.files(adds_bos).items():
+        for name, content in self.files().items():
             (folder / name).write_bytes(content)
 
     @classmethod
     def from_saved(cls, folder: Path) -> "Tokenizer":
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(folder / FILES[0]))
-        except Exception as error:  # it raises no narrower kind
-            raise InputError(f"tokenizer {folder}: {FILES[0]} cannot be read ({error}); copy it again") from None
-        config = json.loads((folder / FILES[1]).read_bytes())
-        return cls(backend, backend.token_to_id(config["bos_token"]), backend.token_to_id(config["eos_token"]))
+        """Load a Hugging Face tokenizer, which has its EOS for a BOS if it lacks one."""
+        backend, config = ModelFolder(folder).tokenizer()
+        if "eos_token" not in config:
+            raise InputError(f"tokenizer {folder} has no EOS token to end documents with; choose another")
+        eos = backend.token_to_id(config["eos_token"])
+        return cls(backend, backend.token_to_id(config["bos_token"]) if "bos_token" in config else eos, eos)
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop the settings that are off, which files spell in several ways, and the one that moves only offsets."""
+    return {key: value for key, value in fields.items() if value and key != "trim_offsets"}
+
+
+def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Flatten a normaliser or a pre-tokenizer into its steps."""
+    if component and component["type"] == "Sequence":
+        return [
+            step for each in component.get("normalizers") or component.get("pretokenizers", []) for step in _steps(each)
+        ]
+    return [_given(component)] if component else []
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     """Load a tokenizer from a folder, a sentencepiece model file, or a name on the Hugging Face hub."""
-    path = Path(name).expanduser()
-    if path.is_file() and path.name == FILES[0]:
-        path = path.parent
-    if path.is_file():
+    path, (backend_file, config_file) = Path(name).expanduser(), TOKENIZER_FILES
+    if path.is_file() and path.name != backend_file:
         return Tokenizer(*convert(path))
-    if (path / MODEL_FILE).is_file() and not (path / FILES[0]).is_file():
-        return Tokenizer(*convert(path / MODEL_FILE))
-    if (path / FILES[0]).is_file() and not any((path / name).is_file() for name in (FILES[1], "config.json")):
-        raise InputError(
-            f"tokenizer {name}: {FILES[1]}, which names BOS and EOS, is missing; copy it beside {FILES[0]}"
-        )
-    if all((path / file).is_file() for file in FILES):
-        config = json.loads((path / FILES[1]).read_bytes())
-        plain = all(isinstance(config.get(key), str) for key in ("bos_token", "eos_token"))
-        if plain and config.get("tokenizer_class") == "PreTrainedTokenizerFast":
-            return Tokenizer.from_saved(path)  # spares the seconds that importing transformers takes
     if not path.exists() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise InputError(f"tokenizer {name}: no such file or folder; make one with `foresight data tokenizer`")
-    return _load_with_transformers(str(path) if path.exists() else name)
-
-
-def _load_with_transformers(name: str) -> Tokenizer:
-    from transformers import AutoTokenizer
-
-    try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # transformers raises a dozen kinds for a folder or name that is no tokenizer
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"tokenizer {name} is neither a tokenizer's folder nor a readable hub name: {cause}") from None
-    if not loaded.is_fast:
-        raise InputError(f"tokenizer {name} has no tokenizer.json form; name its sentencepiece model file instead")
-    if loaded.eos_token_id is None:
-        raise InputError(f"tokenizer {name} has no EOS token to end documents with; choose another")
-    bos = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
-    return Tokenizer(loaded.backend_tokenizer, bos, loaded.eos_token_id)
-
-
-def convert(path: Path) -> tuple[tokenizers.Tokenizer, int, int]:
-    """Turn any sentencepiece model into a `tokenizers` one, and return it with its BOS and EOS.
-    Pieces get spaces for U+2581, so that one in the text survives, as bytes."""
-    proto = ModelProto()
-    try:
-        proto.ParseFromString(path.read_bytes())
-    except DecodeError:
-        raise InputError(f"tokenizer {path} is not a sentencepiece model; name a tokenizer's folder instead") from None
-    spec = proto.trainer_spec
-    if spec.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM) or spec.treat_whitespace_as_suffix:
-        raise InputError(f"tokenizer {path}: only BPE and unigram models with spaces as prefixes are supported")
-    if not 0 <= spec.eos_id < len(proto.pieces):
-        raise InputError(f"tokenizer {path} has no EOS token to end documents with; choose another")
-
-    texts = [piece.piece.replace("\u2581", " ") for piece in proto.pieces]
-    kinds = [piece.type for piece in proto.pieces]
-    backend = tokenizers.Tokenizer(_model(proto, texts))
-    symbols = [text for text, kind in zip(texts, kinds, strict=True) if kind == Piece.USER_DEFINED]
-    backend.normalizer = _normalizer(proto.normalizer_spec, symbols)
-    if not any(re.search("[^ ] ", text) for text in texts):
-        # No piece runs from a word into a space, so cutting there changes no id, and words can be cached.
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex(" *[^ ]+"), "isolated")
-    strip_prefix = [decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip_prefix])
-    special = [text for text, kind in zip(texts, kinds, strict=True) if kind in (Piece.CONTROL, Piece.UNKNOWN)]
-    backend.add_special_tokens(special)
-    backend.add_tokens(symbols)
-    return backend, spec.bos_id if spec.bos_id >= 0 else spec.eos_id, spec.eos_id
-
-
-def _model(proto: Any, texts: list[str]) -> models.Model:
-    spec = proto.trainer_spec
-    scores = {text: piece.score for text, piece in zip(texts, proto.pieces, strict=True) if piece.type == Piece.NORMAL}
-    if spec.model_type == TrainerSpec.UNIGRAM:
-        lowest = min(scores.values())
-        return models.Unigram([(text, scores.get(text, lowest)) for text in texts], spec.unk_id, spec.byte_fallback)
-    merges = [
-        (text[:cut], text[cut:])
-        for text in sorted(scores, key=lambda text: -scores[text])
-        for cut in range(1, len(text))
-        if text[:cut] in scores and text[cut:] in scores
-    ]
-    vocabulary = {text: index for index, text in enumerate(texts)}
-    return models.BPE(vocabulary, merges, unk_token=texts[spec.unk_id], fuse_unk=True, byte_fallback=spec.byte_fallback)
-
-
-def _normalizer(spec: Any, symbols: list[str]) -> normalizers.Normalizer | None:
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
-    if spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(" "))
-        if symbols:  # `tokenizers` normalises these too before it looks for them, and they must get no prefix
-            steps.append(normalizers.Replace(Regex(rf"\A (?=(?:{'|'.join(map(re.escape, symbols))})\z)"), ""))
-    return normalizers.Sequence(steps) if steps else None
+    path = path.parent if path.is_file() else ModelFolder.locate(name).path
+    if (path / MODEL_FILE).is_file() and not (path / backend_file).is_file():
+        return Tokenizer(*convert(path / MODEL_FILE))
+    if (path / backend_file).is_file() and not any((path / each).is_file() for each in (config_file, "config.json")):
+        raise InputError(
+            f"tokenizer {name}: {config_file}, which names BOS and EOS, is missing; copy it beside {backend_file}"
+        )
+    return Tokenizer.from_saved(path)

@@ -1,21 +1,19 @@
 """Resolves the command line's MODEL argument to the weights that it names."""
 
-import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import CONFIG, ModelFolder
 from data_pipeline.manifest import checksum, file_checksum
-from megatron_ext.checkpoint.export import ABOUT, export, is_exported
-from megatron_ext.checkpoint.hugging_face import locate
+from megatron_ext.checkpoint.export import check_export, export, is_exported
 from megatron_ext.checkpoint.store import Checkpoint
+from megatron_ext.config.recipe import resolved
 from megatron_ext.runs.directory import RECORD, RunDirectory
-
-HUB_FILES = ["*.json", "*.safetensors", "*.model", "*.txt"]
 
 
 @dataclass(frozen=True)
@@ -29,13 +27,14 @@ class Model:
         """Resolve a run (to its latest checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
         path = Path(name).expanduser()
         if (path / RECORD).exists() or RunDirectory(path).exists:
-            checkpoint = Checkpoint.latest(path.resolve())
+            checkpoint = Checkpoint.latest(resolved(path))
             model, reverse = cls(name, checkpoint.folder, checkpoint), checkpoint.record.run.reverse
         else:
-            model = cls(name, path.resolve() if path.exists() else locate(name, *HUB_FILES))
-            if not (model.folder / "config.json").is_file():
-                raise InputError(f"{name} is no run, checkpoint or Hugging Face model: it has no config.json")
-            reverse = (model.folder / ABOUT).exists() and json.loads((model.folder / ABOUT).read_bytes())["reverse"]
+            model = cls(name, path.resolve() if path.exists() else ModelFolder.locate(name, weights=True).path)
+            if not (model.folder / CONFIG).is_file():
+                raise InputError(f"{name} is no run, checkpoint or Hugging Face model: it has no {CONFIG}")
+            about = check_export(model.folder)
+            reverse = bool(about and about.reverse)
         if reverse:
             raise InputError(f"{name} is a reverse model, which reads right to left; name its student")
         return model
@@ -54,13 +53,13 @@ class Model:
 
     @contextmanager
     def exported(self, scratch: Path | None = None) -> Iterator[Path]:
-        """Yield a Hugging Face folder. A checkpoint that has no export gets a temporary one under `scratch`."""
-        if self.checkpoint is None:
-            yield self.folder
-        elif is_exported(self.checkpoint):
-            yield self.checkpoint.run.export
-        else:
-            self.checkpoint.verify()
-            with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as folder:
-                export(self.checkpoint, Path(folder) / "hf")
-                yield Path(folder) / "hf"
+        """Yield a folder for transformers. A checkpoint that has no whole export gets one under `scratch`."""
+        with ExitStack() as stack:
+            if self.checkpoint is None:
+                folder = self.folder
+            elif is_exported(self.checkpoint, contents=True):
+                folder = self.checkpoint.run.export
+            else:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".export-", dir=scratch)), "hf")
+                export(self.checkpoint, folder)
+            yield stack.enter_context(ModelFolder(folder).for_transformers())

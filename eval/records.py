@@ -8,8 +8,8 @@ from zipfile import BadZipFile
 
 import fsspec
 
+from data_pipeline.compression import UNREADABLE, open_text
 from data_pipeline.errors import InputError
-from data_pipeline.prepare.formats import UNREADABLE
 
 Records = list[dict[str, Any]]
 
@@ -23,8 +23,8 @@ def read_records(path: Path) -> Records:
             from pyarrow import parquet
 
             return parquet.read_table(path).to_pylist()
-        compression = fsspec.utils.infer_compression(path.name)
-        with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, "utf-8-sig") as file:
+        zipped = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", "zip", "utf-8-sig")
+        with zipped if path.suffix == ".zip" else open_text(path) as file:
             records = [_record(line, f"{path}, line {number}") for number, line in enumerate(file, 1) if line.strip()]
     except (*UNREADABLE, BadZipFile, ValueError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 JSONL or as Parquet: {error}") from None

@@ -55,7 +55,12 @@ class Score(Stored):
     metrics: dict[str, float | None]
     headline: str
     items: Items | None = None
+    cut: int = 0  # how many documents' prompts lost their start, since the model's context is too short
     examples: list[tuple[str, bool]] = []  # generated text, and whether it was right
+
+    @property
+    def caution(self) -> str:
+        return f"{self.cut:,} prompts of {self.task} lose their start in {self.model}'s context" * bool(self.cut)
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

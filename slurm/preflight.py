@@ -76,7 +76,7 @@ class ResourceCheck:
         for spec in ([student.teacher_phase()] if work.teacher else []) + [student] * work.student:
             each = spec.recipe
             copies = spec.checkpoints_kept - len(RunDirectory(each.run_dir).checkpoint_folders())
-            self._reserve(Path(each.run_dir), max(1, copies) * spec.checkpoint_bytes, "checkpoints")
+            self._reserve(RunDirectory(each.run_dir).checkpoints, max(1, copies) * spec.checkpoint_bytes, "checkpoints")
             self._reserve(Path(each.run_dir), 4 * spec.parameters["total"], "checkpoints and the export")
             if self.site.gpu_gb and each.parallel.device == "cuda":
                 peak = self.site.estimator(spec).peak_bytes

@@ -9,9 +9,9 @@ from typing import Annotated
 from pydantic import AfterValidator, field_validator
 
 from data_pipeline.errors import InputError, about
-from megatron_ext.config.merging import read_yaml
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.config.section import Count, Positive, Section, Size, parse_section
+from megatron_ext.config.yaml_files import read_yaml
 from megatron_ext.launch.world import fit_to_world
 from megatron_ext.planning.estimate import Estimator
 from megatron_ext.planning.hardware import DEFAULT_GPU, load_hardware

@@ -32,6 +32,7 @@ from megatron_ext.launch.world import RankInfo, fit_to_world, join
 from megatron_ext.parallel.mesh import on_rank_zero
 from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.training.callbacks import CheckpointCallback
+from megatron_ext.training.run import Run
 from megatron_ext.training.trainer import Trainer
 
 TESTS = Path(__file__).parent
@@ -102,7 +103,7 @@ def trainer_for(job):
 
 def checkpoints_for(job):
     """Its `end_step` starts a save, and its `on_end` waits for it."""
-    return CheckpointCallback(RunDirectory(job.folder), job.recipe().checkpoint, job.recipe().evaluation)
+    return CheckpointCallback(Run.plan(job.recipe()))
 
 
 def on_ranks(size, function, *arguments):

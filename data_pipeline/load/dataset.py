@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
+from ..hugging_face import TOKENIZER_FILES
 from ..manifest import FREQUENCIES, MANIFEST, SPLITS, TOKENIZER, Frequencies, Manifest, checksum, damaged
 from ..rows import Row
-from ..tokenizer import FILES, Tokenizer
+from ..tokenizer import Tokenizer
 from .shards import Shards
 from .storage import Cache, is_remote, read_bytes
 
@@ -54,18 +55,21 @@ class Dataset:
 
     def tokenizer(self) -> Tokenizer:
         with tempfile.TemporaryDirectory() as folder:
-            for name in FILES:
+            for name in TOKENIZER_FILES:
                 (Path(folder) / name).write_bytes(self.read(f"{TOKENIZER}/{name}"))
             return Tokenizer.from_saved(Path(folder))
 
     def check(self) -> None:
         """Raise if the dataset is damaged. Remote shards are checked later, as they are downloaded."""
-        self.frequencies()
-        if self.tokenizer().fingerprint != self.manifest.tokenizer.fingerprint:
+        manifest = self.manifest
+        if len(self.frequencies().targets) != manifest.seq_len + 1:
+            raise damaged(self.location, f"its manifest and {FREQUENCIES} disagree on the length of a row")
+        if self.tokenizer().info(manifest.tokenizer.name) != manifest.tokenizer:
             raise damaged(self.location, "its tokenizer is not the one that its manifest names")
         for split in SPLITS:
             shards = self.shards(split)
-            if sum(entry["samples"] for entry in shards.entries) != self.manifest.splits[split].rows:
+            rows = [entry["samples"] for entry in shards.entries]
+            if sum(rows) != manifest.splits[split].rows or set(rows[:-1]) - {manifest.rows_per_shard}:
                 raise damaged(self.location, f"its manifest and {split}/index.json disagree on the number of rows")
             if self.cache is None:
                 shards.check(contents=sum(map(shards.size_of, range(len(shards.entries)))) <= FULL_CHECK_BYTES)

@@ -88,7 +88,7 @@ class Mixture:
 
 def _check_compatible(dataset: Dataset, first: Dataset) -> None:
     ours, theirs = dataset.manifest, first.manifest
-    if ours.tokenizer.fingerprint != theirs.tokenizer.fingerprint:
+    if dataset is not first and dataset.tokenizer().fingerprint != first.tokenizer().fingerprint:
         raise InputError(
             f"dataset {dataset.location} was made with another tokenizer than {first.location}; prepare both with one"
         )

@@ -3,43 +3,64 @@
 `datasets` is not used here: its readers turn "2020-01-02" into a timestamp and "NA" into None, and drop CR.
 """
 
-import bz2
 import csv
-import gzip
-import io
 import json
-import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
+from .. import compression
+from ..compression import UNREADABLE, open_text
 from ..errors import InputError
 
 MAX_DOCUMENT = 50_000_000  # characters; War and Peace has 3.2 million
 MAX_LINE = 7 * MAX_DOCUMENT  # JSON may spell a character as six, and a line holds other columns too
+FileFormat = Literal["text", "jsonl", "csv", "csv-semicolon", "tsv", "tsv-plain", "parquet", "arrow"]
+SNIFFED = 16  # characters
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".jl", ".json")
-SUFFIXES = dict.fromkeys(JSONL_SUFFIXES, "jsonl") | {".parquet": "parquet", ".csv": "csv", ".tsv": "tsv"}
+SUFFIXES = dict.fromkeys(JSONL_SUFFIXES, "jsonl") | {f".{name}": name for name in ("parquet", "arrow", "csv", "tsv")}
 DELIMITERS = {"csv": ",", "csv-semicolon": ";", "tsv": "\t", "tsv-plain": "\t"}
-UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     column: str = "text"
     separator: str | None = None  # separates the documents of a text file
-    format: str | None = None  # by default, it is inferred from each file's suffix
+    format: str | None = None  # by default, it is inferred from each file
     hub_config: str | None = None
     hub_split: str = "train"
 
 
-def format_of(path: Path, options: ReadOptions) -> str:
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+def with_escapes(text: str) -> str:
+    """Turn \\n, \\r and \\t, as they are typed on a command line or in a recipe, into their characters."""
+    return text.replace(r"\n", "\n").replace(r"\r", "\r").replace(r"\t", "\t")
+
+
+def mended(text: str) -> str:
+    """Return the text with U+FFFD for each half of a surrogate pair that lacks its other half."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def format_by_name(path: Path, options: ReadOptions) -> str:
+    plain = path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path
     plain = plain.with_suffix("") if plain.suffix[1:].isdecimal() else plain  # a piece from `split`
     return options.format or SUFFIXES.get(plain.suffix.lower(), "text")
+
+
+def format_of(path: Path, options: ReadOptions) -> str:
+    """Return the file's format. One whose name says nothing, but that starts with a JSON object's line, is JSONL."""
+    if (kind := format_by_name(path, options)) != "text" or options.format or options.separator:
+        return kind
+    with suppress(ValueError, RecursionError, *UNREADABLE), open_text(path) as file:
+        if (start := file.read(SNIFFED).lstrip()).startswith('{"'):
+            first, _, rest = (start + file.readline(MAX_LINE)).partition("\n")
+            if options.column in json.loads(first) or (rest + file.read(2)).startswith('{"'):
+                return "jsonl"
+    return kind
 
 
 def read_file(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -78,31 +99,7 @@ def _too_long(where: str) -> InputError:
 def _checked(text: str, where: str) -> str:
     if len(text) > MAX_DOCUMENT:
         raise _too_long(where)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{where}: the text holds {text[error.start]!r}, half of a surrogate pair") from None
     return text
-
-
-def _open_zstd(path: Path) -> Any:
-    import pyarrow  # unlike `zstandard`, it notices a file that was cut short
-
-    return pyarrow.input_stream(path, compression="zstd")
-
-
-COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-}
-
-
-def _open(path: Path) -> TextIO:
-    opener = COMPRESSIONS.get(path.suffix.lower())
-    return io.TextIOWrapper(opener(path) if opener else path.open("rb"), encoding="utf-8-sig", newline="")
 
 
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
@@ -115,7 +112,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
     if options.column != ReadOptions.column:
         raise InputError(f"{path} is read as plain text, which has no column {options.column!r}; set --format")
-    with _open(path) as file:
+    with open_text(path) as file:
         if "\0" in (rest := file.read(1024)):
             raise InputError(f"{path} is not UTF-8 text (it holds NUL bytes); convert it or leave it out")
         if options.separator is None:
@@ -133,7 +130,7 @@ def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
 
 
 def _read_jsonl(path: Path, options: ReadOptions) -> Iterator[str]:
-    with _open(path) as file:
+    with open_text(path) as file:
         for number, line in enumerate(_lines(file, path), 1):
             # Files joined with `cat` keep their byte-order marks.
             if not (line := line.removeprefix("\ufeff").strip()):
@@ -152,7 +149,7 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
     csv.field_size_limit(MAX_DOCUMENT)
     kind = format_of(path, options)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if kind == "tsv-plain" else csv.QUOTE_MINIMAL
-    with _open(path) as file:
+    with open_text(path) as file:
         first = file.readline(MAX_LINE)
         lines = chain([first], _lines(file, path))
         spaced = f"{DELIMITERS[kind]} " in first  # the header shows that the table was typed by hand
@@ -183,23 +180,46 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
             raise InputError(f"{path}, line {table.line_num}: {error}{advice}") from None
 
 
-def _read_parquet(path: Path, options: ReadOptions) -> Iterator[str]:
+def _read_columns(path: Path, options: ReadOptions) -> Iterator[str]:
+    import pyarrow
+
+    kind = format_of(path, options)
+    try:
+        batches = _parquet_batches(path, options.column) if kind == "parquet" else _arrow_batches(path)
+        texts = (text for batch in batches for text in _cells(batch, path, options.column))
+        for number, text in enumerate(texts, 1):
+            yield text_of({options.column: text}, options.column, f"{path}, row {number}")
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not a valid {kind.title()} file: {error}") from None
+
+
+def _parquet_batches(path: Path, column: str) -> Iterator[Any]:
     import pyarrow.parquet
 
+    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from file.iter_batches(batch_size=256, columns=[column] if column in file.schema_arrow.names else None)
+
+
+def _arrow_batches(path: Path) -> Iterator[Any]:
+    import pyarrow
+
+    with pyarrow.memory_map(str(path)) as file:
+        file.seek(8 if file.read(6) == b"ARROW1" else 0)  # after those, a file is a stream
+        yield from pyarrow.ipc.open_stream(file)
+
+
+def _cells(batch: Any, path: Path, column: str) -> list[Any]:
+    if column not in batch.schema.names:
+        raise _no_column(str(path), column, batch.schema.names)
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            if options.column not in file.schema_arrow.names:
-                raise _no_column(str(path), options.column, file.schema_arrow.names)
-            batches = file.iter_batches(batch_size=256, columns=[options.column])
-            for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-                yield text_of(record, options.column, f"{path}, row {number}")
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a valid Parquet file: {error}") from None
+        return list(batch[column].to_pylist())
+    except UnicodeDecodeError:
+        return [each and each.decode(errors="surrogatepass") for each in batch[column].cast("large_binary").to_pylist()]
 
 
 READERS: dict[str, Callable[[Path, ReadOptions], Iterator[str]]] = {
     "text": _read_text,
     "jsonl": _read_jsonl,
     **dict.fromkeys(DELIMITERS, _read_table),
-    "parquet": _read_parquet,
+    **dict.fromkeys(("parquet", "arrow"), _read_columns),
 }

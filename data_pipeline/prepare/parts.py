@@ -1,5 +1,6 @@
 """Runs the first pass of `data prepare`: writes one unit of a source to disk as tokens, resumable at any point."""
 
+import operator
 import os
 import struct
 import time
@@ -17,6 +18,7 @@ from ..atomic import sync, write_file
 from ..manifest import SPLITS
 from ..rows import Ints
 from ..tokenizer import Tokenizer
+from .formats import mended
 
 BATCH_CHARACTERS = 1 << 18
 SAVE_SECONDS = 5
@@ -27,6 +29,7 @@ class Encoded:
     """Holds a batch of tokenized documents, each as BOS text EOS."""
 
     read: int  # how many documents were read, including empty ones
+    flawed: tuple[int, int]  # how many held half of a surrogate pair, and how many the tokenizer alters
     tokens: dict[str, Ints]  # each split's documents, concatenated
     lengths: dict[str, Ints]
     ids: Ints  # the distinct tokens of the training documents
@@ -57,9 +60,11 @@ _load_tokenizer_once = cache(Tokenizer.from_saved)
 def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[str]) -> Encoded:
     """Tokenize a batch of texts and count its tokens. This runs in a worker process."""
     tokenizer = _load_tokenizer_once(tokenizer_folder)
-    kept = [text for text in texts if text]
+    given = [text for text in texts if text]
+    encoded = tokenizer.encode(kept := list(map(mended, given)))
+    flawed = sum(map(operator.ne, given, kept)), 0 if tokenizer.lossless else tokenizer.altered(kept, encoded)
     documents: dict[str, list[bytes]] = {split: [] for split in SPLITS}
-    for text, text_ids in zip(kept, tokenizer.encode(kept), strict=True):
+    for text, text_ids in zip(kept, encoded, strict=True):
         # `struct.pack` is the quickest way to turn Python integers into an array.
         packed = struct.pack(f"{len(text_ids) + 2}I", tokenizer.bos, *text_ids, tokenizer.eos)
         documents[split_of(text, val_fraction)].append(packed)
@@ -70,7 +75,7 @@ def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[
     pairs = np.unique(document_ids << 32 | tokens["train"])
     counts = np.stack([np.bincount(tokens["train"]), np.bincount(pairs & 0xFFFFFFFF)])
     ids = np.flatnonzero(counts[0])
-    return Encoded(len(texts), tokens, lengths, ids, counts[:, ids])
+    return Encoded(len(texts), flawed, tokens, lengths, ids, counts[:, ids])
 
 
 @dataclass(frozen=True)
@@ -101,12 +106,13 @@ class Part:
         self.dtype = dtype
         self.read = 0
         self.finished = False
+        self.flawed: NDArray[np.int64] = np.zeros(2, np.int64)
         self.sizes: NDArray[np.int64] = np.zeros((len(SPLITS), 2), np.int64)  # tokens and documents of each split
         self.counts: NDArray[np.int64] = np.zeros((2, vocab_size), np.int64)
         if (folder / "progress").exists():
             saved = safetensors.numpy.load((folder / "progress").read_bytes())
             self.read, self.finished = int(saved["state"][0]), bool(saved["state"][1])
-            self.sizes, self.counts = saved["sizes"].copy(), saved["counts"].copy()
+            self.sizes, self.counts, self.flawed = (saved[key].copy() for key in ("sizes", "counts", "flawed"))
 
     @property
     def empty_documents(self) -> int:
@@ -141,10 +147,11 @@ class Part:
             sizes += (len(batch.tokens[split]), len(ends))
         self.counts[:, batch.ids] += batch.counts
         self.read += batch.read
+        self.flawed += batch.flawed
 
     def _save(self) -> None:
         for split in SPLITS:
             sync(self.folder / f"{split}.tokens")
             sync(self.folder / f"{split}.ends")
         record = {"state": np.array([self.read, self.finished]), "sizes": self.sizes, "counts": self.counts}
-        write_file(self.folder / "progress", safetensors.numpy.save(record))
+        write_file(self.folder / "progress", safetensors.numpy.save(record | {"flawed": self.flawed}))

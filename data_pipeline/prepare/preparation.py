@@ -18,6 +18,7 @@ from typing import Never
 import filelock
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from ..atomic import write_file
@@ -29,12 +30,14 @@ from ..rows import Ints, pack
 from ..tokenizer import load_tokenizer
 from ..writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, write_rows
 from .formats import ReadOptions
+from .origin import Origin, SourceFile
 from .parts import Part, Stream, batches, encode
-from .sources import describe, find_units
+from .sources import FileUnit, describe, find_units
 
 WORK = "unfinished"
 REVISIONS = "revisions.json"
 PLAN = "foresight-plan"  # marks the work folder as ours, and names all the parts that the ranks were given
+FILES, SOURCE_FILES = "files.json", TypeAdapter(list[SourceFile])
 MAX_SEQ_LEN = 1 << 24
 READ_TOKENS = 1 << 20
 
@@ -64,6 +67,7 @@ class Preparation:
         if not (out / WORK / PLAN).exists() and (out.is_file() or any(path != out / WORK for path in out.rglob("*"))):
             raise InputError(f"{out} already exists and is not empty; remove it or choose another folder")
         options = options or ReadOptions()
+        self.sources, self.options = list(sources), options
         # All ranks must read one revision of a hub dataset, though it may change while they work.
         pinned, self.patient = out / WORK / REVISIONS, patient
         self.revisions: dict[str, str] = json.loads(pinned.read_bytes()) if pinned.exists() else {}
@@ -86,8 +90,6 @@ class Preparation:
 
     def tokenize(self, rank: int = 0, ranks: int = 1) -> None:
         assigned = range(rank, len(self.units), ranks)
-        if not self.tokenizer.lossless:
-            _log(f"Tokenizer {self.tokenizer_name} alters some text, so documents may not decode to their originals.")
         _log(describe(self.units))
         self.work.mkdir(parents=True, exist_ok=True)
         (self.work / PLAN).write_text(checksum(repr(self.keys).encode()))
@@ -107,6 +109,7 @@ class Preparation:
                     if part.read:
                         _log(f"Part {number + 1}: {part.read:,} documents were already read.")
                     if not part.finished:
+                        self._record_files(number)
                         texts = batches(itertools.islice(self.units[number].documents(), part.read, None))
                         for tokens in part.extend(ordered_map(pool, encode_batch, texts, 4 * self.workers)):
                             bar.update(tokens)
@@ -114,7 +117,7 @@ class Preparation:
     def merge(self) -> Manifest:
         streams: dict[str, list[Stream]] = {split: [] for split in SPLITS}
         counts = np.zeros((2, self.vocab_size), np.int64)
-        empty = 0
+        empty, flawed = 0, np.zeros(2, np.int64)
         for number in range(len(self.units)):
             part = self._part(number)
             if not part.finished:
@@ -124,6 +127,7 @@ class Preparation:
                 )
             counts += part.counts
             empty += part.empty_documents
+            flawed += part.flawed
             for split in SPLITS:
                 streams[split].append(part.stream(split))
         if (self.work / PLAN).read_text() != checksum(repr(self.keys).encode()):
@@ -131,6 +135,11 @@ class Preparation:
         if empty:
             _log(f"Skipped {empty:,} empty document{'s' * (empty > 1)}.")
         splits = {split: self._count(streams[split]) for split in SPLITS}
+        total = sum(each.documents for each in splits.values())
+        if flawed[0]:
+            _log(f"{flawed[0]:,} of {total:,} documents held half of a surrogate pair, which is now U+FFFD.")
+        if flawed[1]:
+            _log(f"WARNING: tokenizer {self.tokenizer_name} alters {flawed[1]:,} of {total:,} documents.")
         if not splits["train"].rows:
             cause = "every document went to validation; lower --val-fraction" if splits["val"].rows else "no text found"
             raise InputError(f"the training split is empty: {cause}")
@@ -140,11 +149,24 @@ class Preparation:
             for split in SPLITS:
                 self._write_split(self.out / split, streams[split])
             frequencies = Frequencies(counts[0], counts[1], self._count_targets(streams["train"]))
+            self._origin().write(self.out)
             manifest = write_manifest(
                 self.out, self.tokenizer, self.tokenizer_name, self.seq_len, self.shard_rows, splits, frequencies
             )
         shutil.rmtree(self.work)
         return manifest
+
+    def _record_files(self, number: int) -> None:
+        """Hash a unit's files where it is tokenized, so that the merge need not read the whole corpus."""
+        paths = unit.paths if isinstance(unit := self.units[number], FileUnit) else ()
+        write_file(self.work / self.keys[number] / FILES, SOURCE_FILES.dump_json(list(map(SourceFile.of, paths))))
+
+    def _origin(self) -> Origin:
+        files = [
+            each for key in self.keys for each in SOURCE_FILES.validate_json((self.work / key / FILES).read_bytes())
+        ]
+        about = {"sources": self.sources, "options": self.options, "val_fraction": self.val_fraction}
+        return Origin(**about, files=files, revisions=self.revisions)  # type: ignore[arg-type]
 
     def _part(self, number: int) -> Part:
         return Part(self.work / self.keys[number], self.dtype, self.vocab_size)

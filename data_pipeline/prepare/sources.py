@@ -1,6 +1,7 @@
 """Turns the sources that a user names into units of work that yield documents in a fixed order."""
 
 import glob
+import json
 import os
 import re
 import sysconfig
@@ -13,11 +14,18 @@ from typing import Any
 
 from ..errors import InputError
 from ..manifest import checksum
-from .formats import ReadOptions, format_of, read_file, text_of
+from .formats import ReadOptions, format_by_name, format_of, read_file, text_of
 
 HUB_PREFIX = "hf:"
 STDLIB = "python-stdlib"
+SAVED_DICT, SAVED_INFO = "dataset_dict.json", "dataset_info.json"
 UNIT_BYTES = 64 << 20  # small files are grouped up to this size
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Return what every write changes, even one that keeps the file's size and sets its time back."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class FileUnit:
 
     def signature(self) -> str:
         """Return a string that changes whenever the documents may have changed."""
-        return repr([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.paths])
+        return repr([(str(path.resolve()), stamp(path)) for path in self.paths])
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,10 @@ def describe(units: Sequence[Unit]) -> str:
     kinds = Counter("from the hub" for unit in units if isinstance(unit, HubUnit))
     files = [(path, unit.options) for unit in units if isinstance(unit, FileUnit) for path in unit.paths]
     kinds.update(f"as {format_of(path, options)}" if path.stat().st_size else "empty" for path, options in files)
-    return f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
+    summary = f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
+    if units[0].options.separator and not kinds["as text"]:
+        summary += " The separator has no effect, since no local file is plain text."
+    return summary
 
 
 def find_units(
@@ -101,7 +112,7 @@ def find_units(
                 raise InputError(f"{source} is named twice, which would repeat its documents; name it once")
             units += _hub_units(source, options, {} if revisions is None else revisions)
             continue
-        paths = _stdlib_files() if source == STDLIB else _local_files(source, options, exclude)
+        _check_one_kind(source, paths := local_files(source, options, exclude), options)
         for path in paths:
             if path.resolve() in seen:
                 raise InputError(f"{path} is named twice, which would repeat its documents; name each file once")
@@ -122,13 +133,21 @@ def _grouped(paths: list[Path], options: ReadOptions) -> Iterator[FileUnit]:
     yield FileUnit(tuple(group), options)
 
 
-def _local_files(source: str, options: ReadOptions, exclude: Path | None) -> list[Path]:
+def local_files(source: str, options: ReadOptions, exclude: Path | None) -> list[Path]:
+    """List a source's files in the order in which they are read. If it has none, the list is empty."""
     named = Path(source).expanduser()
+    if source == STDLIB:
+        return _stdlib_files()
     if named.is_file():
         return [named]
+    if any((named / name).is_file() for name in (SAVED_DICT, SAVED_INFO)) and (saved := _saved_to_disk(named, options)):
+        return saved
     if named.exists() and not named.is_dir():
         raise InputError(f"{source} is a pipe or a device, which cannot be resumed; save it to a file first")
     pattern = f"{glob.escape(str(named))}{os.sep}**" if named.is_dir() else str(named)
+    if "**" in pattern:
+        for root in [str(named)] if named.is_dir() else glob.glob(pattern[: pattern.index("**")] or "."):  # noqa: PTH207
+            _refuse_loops(root)
     # Unlike pathlib's, this glob leaves hidden files out.
     found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     for path in found:
@@ -137,16 +156,46 @@ def _local_files(source: str, options: ReadOptions, exclude: Path | None) -> lis
     paths = [path for path in found if path.is_file()]
     if exclude is not None:  # the output folder may lie inside a source
         paths = [path for path in paths if not path.resolve().is_relative_to(exclude.resolve())]
+    return paths
+
+
+def _saved_to_disk(folder: Path, options: ReadOptions) -> list[Path]:
+    """List the files of a folder from `datasets`' `save_to_disk`. Others there, such as caches, are not its rows."""
+    if (folder / SAVED_DICT).exists():
+        if not (folder / options.hub_split).is_dir():
+            splits = ", ".join(sorted(each.name for each in folder.iterdir() if each.is_dir()))
+            raise InputError(f"{folder} has no split {options.hub_split}; choose one of {splits} with --split")
+        folder /= options.hub_split
+    if not (state := folder / "state.json").exists():
+        return []
+    try:
+        return [folder / each["filename"] for each in json.loads(state.read_bytes())["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{state} is damaged; save the dataset again") from None
+
+
+def _refuse_loops(root: str) -> None:
+    """Refuse links that lead to one folder twice, which a search would follow for ever."""
+    seen: dict[Path, str] = {}
+    for folder, inner, _ in os.walk(root, followlinks=True):
+        if (first := seen.setdefault(Path(folder).resolve(), folder)) != folder:
+            raise InputError(
+                f"{folder} is the same folder as {first}, by a link; remove the link, or name other sources"
+            )
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+
+
+def _check_one_kind(source: str, paths: list[Path], options: ReadOptions) -> None:
     if not paths:
         advice = "in a pattern, write [ as [[]" if "[" in source else "for a hub dataset, write hf:NAME"
         raise InputError(f"{source}: no such file, and no files found under it ({advice})")
     kinds = {format_of(path, options) == "text": path for path in paths}
     if len(kinds) > 1:
+        like = f"*{kinds[False].suffix}" if kinds[False].suffix else f"{kinds[False].name[:4]}*"
         raise InputError(
             f"{source} holds both tables ({kinds[False].name}) and other files ({kinds[True].name}); choose with a "
-            f"pattern such as '{kinds[False].parent}/*{kinds[False].suffix}', or read all as text with --format text"
+            f"pattern such as '{kinds[False].parent}/{like}', or read all as text with --format text"
         )
-    return paths
 
 
 def _stdlib_files() -> list[Path]:
@@ -173,6 +222,10 @@ def _hub_units(source: str, options: ReadOptions, revisions: dict[str, str]) -> 
         revisions[source] = revision[1]
     version = checksum(repr((files, stream.num_shards)).encode())
     plain = getattr(config, "field", None) is None and getattr(config, "sep", ",") in (",", "\t")
-    if files and plain and all(format_of(Path(file), options) not in ("text", "parquet") for file in files):
+    if (
+        files
+        and plain
+        and all(format_by_name(Path(file), options) not in ("text", "parquet", "arrow") for file in files)
+    ):
         return [HubUnit(source, None, index, options, version, files, file) for index, file in enumerate(files)]
     return [HubUnit(source, stream, index, options, version, files) for index in range(stream.num_shards)]

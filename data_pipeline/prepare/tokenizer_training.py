@@ -10,7 +10,9 @@ import sentencepiece
 from ..atomic import new_folder
 from ..errors import InputError
 from ..processes import cores
-from ..tokenizer import MODEL_FILE, Tokenizer, convert
+from ..sentencepiece_models import MODEL_FILE, convert
+from ..tokenizer import Tokenizer
+from .formats import mended
 from .sources import Unit
 
 SAMPLE_CHARACTERS = 200_000_000
@@ -36,7 +38,7 @@ def train_tokenizer(units: Sequence[Unit], vocab_size: int, out: Path, sample: i
 def _sentences(unit: Unit, budget: int) -> Iterator[str]:
     for text in unit.documents():
         for start in range(0, min(len(text), budget), SENTENCE):
-            yield text[start : start + SENTENCE]
+            yield mended(text[start : start + SENTENCE])
         budget -= len(text)
         if budget <= 0:
             return

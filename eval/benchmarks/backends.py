@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from copy import copy
 from functools import partialmethod
 from importlib.util import find_spec
+from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,17 @@ def _load(backend: str, arguments: dict[str, Any]) -> Any:
                 ours.add_bos_token = False
             return super(Model, ours).loglikelihood_rolling(requests, disable_tqdm)
 
+        def _loglikelihood_tokens(self, requests: list[Any], *more: Any, **options: Any) -> list[tuple[float, bool]]:
+            """Score an answer that is longer than the context piece by piece. The harness would end on it."""
+            pieces, counts = [], []
+            for key, context, answer in requests:
+                size = max(1, self.max_length // 2 if len(answer) > self.max_length else len(answer))
+                counts.append(len(starts := range(0, len(answer) or 1, size)))
+                pieces += [(key, context + answer[:start], answer[start : start + size]) for start in starts]
+            results = iter(super()._loglikelihood_tokens(pieces, *more, **options))
+            parts = [list(islice(results, count)) for count in counts]
+            return [(sum(each for each, _ in part), all(greedy for _, greedy in part)) for part in parts]
+
         def sample(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
             """Decode in context: by itself, a continuation can lose its first space, and so its indentation."""
             anchor, decode = self.tokenizer.encode("a", add_special_tokens=False), self.tokenizer.decode
@@ -73,7 +85,10 @@ def _load(backend: str, arguments: dict[str, Any]) -> Any:
             (ours := copy(self)).tok_decode = in_context
             return ours.generate_until(requests, disable_tqdm)
 
-    return Model(**arguments)
+    lm = Model(**arguments)
+    if backend == "hf" and lm.tokenizer.pad_token_id >= lm.model.get_input_embeddings().num_embeddings:
+        lm.tokenizer.pad_token = lm.tokenizer.eos_token
+    return lm
 
 
 class DataParallelLM(LM):  # type: ignore[misc]

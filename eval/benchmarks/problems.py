@@ -97,7 +97,9 @@ def _last_box(text: str) -> str:
 
 
 def _humaneval(doc: Doc, text: str) -> tuple[str, str]:
-    return doc["prompt"] + text, f"{doc['test']}\ncheck({doc['entry_point']})"
+    # The hub's HumanEval+ unpacks problem 32's root as if it were the arguments, which fails every solution.
+    tests = doc["test"].replace("_poly(*candidate(*inp), inp)", "abs(_poly(*inp, candidate(*inp)))")
+    return doc["prompt"] + text, f"{tests}\ncheck({doc['entry_point']})"
 
 
 def _mbpp(doc: Doc, text: str) -> tuple[str, str]:

@@ -12,10 +12,10 @@ import torch
 from lm_eval.api.instance import Instance
 from tqdm import tqdm
 
+from data_pipeline.errors import InputError
 from data_pipeline.processes import cores
 from megatron_ext.config.recipe import Evaluation
 from megatron_ext.model.initialize import seed_for
-from megatron_ext.monitoring.progress import warn
 
 from ..scores import Items, Score, pass_at
 from .problems import Doc, ProblemSet, normalised_code
@@ -27,11 +27,13 @@ NEW_TOKENS = 512  # where the harness's task does not say
 EXAMPLES = 3
 
 
-def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: float, file: Path, chunk: int) -> None:
-    """Generate the samples that the file lacks, about `chunk` at a time."""
+def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: float, file: Path, chunk: int) -> int:
+    """Generate the samples that the file lacks, about `chunk` at a time. Return how many prompts are cut."""
     task, saved, wanted = benchmark.task, read_samples(file), settings.samples_at(temperature)
     defaults = task.config.generation_kwargs
-    new_tokens = min(settings.max_new_tokens or defaults.get("max_gen_toks", NEW_TOKENS), lm.max_length // 2)
+    new_tokens = settings.max_new_tokens or min(defaults.get("max_gen_toks", NEW_TOKENS), lm.max_length // 2)
+    if new_tokens >= lm.max_length:
+        raise InputError(f"--max-new-tokens: the model's context has only {lm.max_length:,} tokens; set it lower")
     options = {"until": defaults["until"], "max_gen_toks": new_tokens}
     options |= {"do_sample": temperature > 0, "temperature": temperature}
     if temperature and settings.backend == "hf":
@@ -46,8 +48,6 @@ def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: flo
     task.set_fewshot_seed(1234)  # the harness's own
     docs = _docs(benchmark, settings)
     prompts = [task.fewshot_context(doc, task.config.num_fewshot) for doc in docs]
-    if cut := sum(len(lm.tok_encode(prompt)) > lm.max_length - new_tokens for prompt in prompts):
-        warn(f"{cut} prompts of {benchmark.name} lose their start, since the model reads only {lm.max_length} tokens")
     missing = [(problem, number) for problem in range(len(docs)) for number in range(len(saved[problem]), wanted)]
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("ab") as out, tqdm(desc=benchmark.name, total=len(missing), unit=" samples", disable=None) as bar:
@@ -59,6 +59,7 @@ def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: flo
                 out.write(json.dumps({"problem": problem, "text": text}).encode() + b"\n")
             out.flush()
             bar.update(len(part))
+    return sum(len(lm.tok_encode(prompt)) > lm.max_length - new_tokens for prompt in prompts)
 
 
 def read_samples(file: Path) -> dict[int, list[str]]:
@@ -68,8 +69,11 @@ def read_samples(file: Path) -> dict[int, list[str]]:
         with file.open("r+b") as lines:
             content = lines.read()
             lines.truncate(whole := content.rfind(b"\n") + 1)
-        for line in map(json.loads, content[:whole].splitlines()):
-            saved[line["problem"]].append(line["text"])
+        try:
+            for line in map(json.loads, content[:whole].splitlines()):
+                saved[line["problem"]].append(line["text"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file} is damaged; remove it, and evaluate again") from None
     return saved
 
 

@@ -14,6 +14,9 @@ import numpy
 from data_pipeline.errors import InputError
 
 PASSED = 42  # not 0, which a program could reach by leaving before its tests
+STARTED = b"started"
+ATTEMPTS = 3
+ADVICE = "install bubblewrap 0.8 or later (`apt install bubblewrap`, or from conda-forge)"
 SCRATCH_BYTES = 64 << 20
 # Each architecture has its kernel ID, and the syscalls that start a process or take memory outside the address space.
 REFUSED_CALLS = {
@@ -26,6 +29,9 @@ for name, limit in zip(("CPU", "AS", "NOFILE", "CORE"), (*map(int, sys.argv[1:])
     resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
 sys.path.append("/packages")
 leave, program = os._exit, sys.stdin.read()
+os.write(1, {STARTED!r})
+for descriptor in (1, 2):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 try:
     exec(program, {{"__name__": "solution"}})
 except BaseException:
@@ -41,22 +47,27 @@ class Sandbox:
 
     def check(self) -> None:
         """Check that the sandbox starts. One that cannot would look like a model that solves nothing."""
-        advice = "install bubblewrap 0.8 or later (`apt install bubblewrap`, or from conda-forge)"
         if shutil.which("bwrap") is None:
-            raise InputError(f"generated code runs only in a sandbox, and there is none; {advice}")
+            raise InputError(f"generated code runs only in a sandbox, and there is none; {ADVICE}")
         if platform.machine() not in REFUSED_CALLS:
             raise InputError(f"the sandbox for generated code does not support {platform.machine()}")
-        if (done := self._run("import numpy", subprocess.PIPE)).returncode != PASSED:
-            cause = " ".join(done.stderr.decode().split()) or f"status {done.returncode}"
-            raise InputError(f"the sandbox cannot start ({cause}); {advice}, and allow user namespaces")
+        if not self.passes("import numpy"):
+            raise InputError("the sandbox starts, but numpy does not load in it, and HumanEval+'s tests need that")
 
     def passes(self, program: str) -> bool:
-        try:
-            return self._run(program, subprocess.DEVNULL).returncode == PASSED
-        except subprocess.TimeoutExpired:
-            return False
+        """Say whether the program runs to its end. A sandbox that fails before the program begins is an error."""
+        for _ in range(ATTEMPTS):
+            try:
+                if (done := self._run(program)).stdout.startswith(STARTED):
+                    return done.returncode == PASSED
+                cause = " ".join(done.stderr.decode(errors="replace").split()) or f"status {done.returncode}"
+            except subprocess.TimeoutExpired as late:
+                if late.stdout:
+                    return False
+                cause = "it timed out"
+        raise InputError(f"the sandbox cannot start ({cause}); {ADVICE}, and allow user namespaces")
 
-    def _run(self, program: str, errors: int) -> subprocess.CompletedProcess[bytes]:
+    def _run(self, program: str) -> subprocess.CompletedProcess[bytes]:
         python, packages = Path(sys.executable).resolve(), Path(numpy.__file__).parent.parent
         visible = {str(path): str(path) for path in ("/usr/lib", "/usr/lib64", "/lib", "/lib64", python)}
         visible |= {f"{sys.base_prefix}/lib": f"{sys.base_prefix}/lib"}
@@ -77,8 +88,7 @@ class Sandbox:
             return subprocess.run(
                 command,
                 input=program.encode(errors="replace"),
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
+                capture_output=True,
                 timeout=3 * self.seconds,
                 pass_fds=[rules.fileno()],
             )

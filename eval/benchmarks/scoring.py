@@ -17,6 +17,7 @@ import lm_eval.evaluator
 import numpy as np
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.loggers.utils import get_commit_from_path
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from data_pipeline.errors import InputError
@@ -37,6 +38,9 @@ from .tasks import Benchmark, load_benchmarks, sampled_names
 
 VLLM_CHUNK_SIZE = 1024  # samples; vLLM batches them itself
 AUTO_CHUNK_SIZE = 64
+HARNESS_NEW_TOKENS = 256
+# Part of a score's name, and raised when a release mends what could move a result, so that none is reused.
+REVISION = 2
 HEADLINES = ("acc_norm", "acc", "exact_match", "word_perplexity")  # the first that a task has
 
 
@@ -75,17 +79,18 @@ def evaluate_model(
             for temperature in (settings.temperatures or [0.8]) if benchmark.problems else [0.0]:
                 # More problems or more samples extend the saved samples.
                 shared, whole = _choices(benchmark, settings, temperature, precision_on(devices))
-                folder = home / _name(benchmark, model, whole)
+                folder = home / _name(benchmark, model, whole | {"revision": REVISION})
                 if (folder / SCORE).exists():
                     print(f"{benchmark.name} is already done for {model.name}, in {folder}", flush=True)
                     score = Score.read(folder / SCORE)
                 else:
                     if benchmark.problems:
-                        file = home / _name(benchmark, model, shared) / GENERATIONS
+                        revision = {} if model.checkpoint else {"revision": REVISION}  # ours were sampled rightly
+                        file = home / _name(benchmark, model, shared | revision) / GENERATIONS
                         batch = settings.batch_size if isinstance(settings.batch_size, int) else AUTO_CHUNK_SIZE
                         chunk_size = VLLM_CHUNK_SIZE if settings.backend == "vllm" else batch * len(devices)
-                        sample(lm(), benchmark, settings, temperature, file, chunk_size)
-                        score = judge(benchmark, settings, temperature, file)
+                        cut = sample(lm(), benchmark, settings, temperature, file, chunk_size)
+                        score = judge(benchmark, settings, temperature, file).model_copy(update={"cut": cut})
                     else:
                         score = run_harness(lm(), model.name, benchmark, settings, folder)
                     about = {"model": model.name, "weights": model.weights, "step": step, "settings": whole}
@@ -163,10 +168,22 @@ def run_harness(lm: Any, model: str, benchmark: Benchmark, settings: Evaluation,
         }
     headline = next((key for name in HEADLINES for key in metrics if key.split(",")[0] == name), next(iter(metrics)))
     items = _items([each for task in sorted(samples) for each in samples[task]], headline, metrics[headline])
+    requests = {(task, each["doc_id"]): each["arguments"] for task in samples for each in samples[task]}
+    cut = sum(any(_is_cut(lm, request) for request in each) for each in requests.values())
     tracker.save_results_aggregated(results, samples)
     for task, its_samples in samples.items():
         tracker.save_results_samples(task, its_samples)
-    return benchmark.score(metrics=metrics, headline=headline, items=items)
+    return benchmark.score(metrics=metrics, headline=headline, items=items, cut=cut)
+
+
+def _is_cut(lm: Any, request: tuple[Any, ...]) -> bool:
+    """Say whether a request loses its start. It is a context, and a continuation or the options for making one."""
+    if len(request) < 2:  # a whole text, which is scored in windows
+        return False
+    if isinstance(request[1], str):
+        return len(lm.tok_encode(request[0] + request[1])) > lm.max_length + 1
+    new_tokens = normalize_gen_kwargs(request[1], HARNESS_NEW_TOKENS)["max_gen_toks"]
+    return bool(len(lm.tok_encode(request[0])) > lm.max_length - new_tokens)
 
 
 def _items(samples: list[dict[str, Any]], headline: str, value: float | None) -> Items | None:

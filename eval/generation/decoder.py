@@ -113,6 +113,8 @@ class Decoder:
             tokens = self.source.tokenizer.encode(prompt).ids or [self.source.bos or 0]
         except TypeError:
             raise InputError("a prompt is not valid UTF-8 text") from None
+        if (last := max(tokens)) >= self.source.config.vocab_size:
+            raise InputError(f"a prompt holds {self.source.tokenizer.id_to_token(last)}, which has no embedding")
         if len(tokens) > (limit := self.source.context):
             raise InputError(f"a prompt has {len(tokens):,} tokens, past the model's context of {limit:,}; shorten it")
         return tokens

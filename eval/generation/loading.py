@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from data_pipeline.errors import InputError, about
-from data_pipeline.tokenizer import FILES, load_tokenizer
+from data_pipeline.hugging_face import GENERATION_CONFIG, TOKENIZER_FILES, ModelFolder
 from megatron_ext.checkpoint.boxes import TensorFiles
-from megatron_ext.checkpoint.export import ABOUT, FREQUENT, HEADS, tokenizer_of
-from megatron_ext.checkpoint.hugging_face import read_config, read_fields
-from megatron_ext.checkpoint.pretrained import open_weights
+from megatron_ext.checkpoint.export import FREQUENT, HEADS, About, tokenizer_files
+from megatron_ext.checkpoint.hugging_face import read_config
+from megatron_ext.checkpoint.pretrained import EMBEDDING, inference_tokenizer, whole_llama
 from megatron_ext.checkpoint.store import WEIGHT, load_weights
 from megatron_ext.config.model import LlamaConfig
 from megatron_ext.engine.backends import attention_backends
@@ -60,31 +60,32 @@ class Source:
     @classmethod
     def of(cls, model: Model) -> "Source":
         if (checkpoint := model.checkpoint) is not None:
-            run, files, saved = checkpoint.record.run, checkpoint.tensors(), tokenizer_of(checkpoint)
-            tokenizer = tokenizers.Tokenizer.from_str(saved.files(run.adds_bos)[FILES[0]].decode())
-            tokenizer.encode_special_tokens = True
-            frequent = _json(checkpoint.run.tokenizer / FREQUENT) or []
+            checkpoint.verify()
+            run, weights, files = checkpoint.record.run, checkpoint.tensors(), tokenizer_files(checkpoint)
+            tokenizer = tokenizers.Tokenizer.from_str(files[TOKENIZER_FILES[0]].decode())
+            tokenizer.encode_special_tokens = bool(json.loads(files[TOKENIZER_FILES[1]]).get("split_special_tokens"))
+            bos, eos = _special_ids(json.loads(files[GENERATION_CONFIG]))
             return cls(
-                run.model, run.seq_len, run.export_dtype, tokenizer, saved.bos, frozenset([saved.eos]),
-                files, files, WEIGHT, run.objectives, frequent,
+                run.model, run.seq_len, run.export_dtype, tokenizer, bos, eos,
+                weights, weights, WEIGHT, run.objectives, _frequent_in(checkpoint.run.tokenizer),
                 model.run.recipe().speed.attention if model.run else "auto",
             )  # fmt: skip
-        folder = model.folder
-        config, fields, weights = read_config(str(folder)), read_fields(str(folder)), open_weights(folder)
-        eos = (_json(folder / "generation_config.json") or {}).get("eos_token_id", fields.get("eos_token_id"))
-        heads = TensorFiles.whole(folder, [HEADS]) if (folder / HEADS).exists() else None
+        folder, about = ModelFolder(model.folder), About.read(model.folder)
+        weights = whole_llama(folder.path, config := read_config(folder))
+        heads = TensorFiles.whole(folder.path, [HEADS]) if about and (folder.path / HEADS).exists() else None
+        bos, eos = _special_ids(folder.generation())
         return cls(
             config=config,
-            context=fields.get("max_position_embeddings", 2048),
-            dtype=str(weights.dtype("model.embed_tokens.weight")).removeprefix("torch."),
-            tokenizer=_tokenizer_in(folder),
-            bos=fields.get("bos_token_id"),
-            eos=frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
+            context=folder.config().get("max_position_embeddings", 2048),
+            dtype=str(weights.dtype(EMBEDDING)).removeprefix("torch."),
+            tokenizer=inference_tokenizer(folder)[0],
+            bos=bos,
+            eos=eos,
             weights=weights,
             heads=heads,
             prefix="",
-            objectives=(_json(folder / ABOUT) or {}).get("objectives", {}) if heads else {},
-            frequent=_json(folder / FREQUENT) or [],
+            objectives=about.objectives if about and heads else {},
+            frequent=_frequent_in(folder.path),
         )
 
     def network(self, device: torch.device, drafter: Drafter | None, draft_vocabulary: int) -> Network:
@@ -120,19 +121,13 @@ class Source:
         return offered[name].requires_grad_(False).eval()
 
 
-def _json(file: Path) -> Any:
+def _special_ids(generation: dict[str, Any]) -> tuple[int | None, frozenset[int]]:
+    eos = generation.get("eos_token_id", [])
+    return generation.get("bos_token_id"), frozenset(eos if isinstance(eos, list) else [eos])
+
+
+def _frequent_in(folder: Path) -> list[int]:
     try:
-        return json.loads(file.read_bytes()) if file.exists() else None
+        return json.loads((folder / FREQUENT).read_bytes()) if (folder / FREQUENT).exists() else []
     except ValueError:
-        raise InputError(f"{file} is not valid JSON; copy it again") from None
-
-
-def _tokenizer_in(folder: Path) -> tokenizers.Tokenizer:
-    """Load the folder's tokenizer, keeping how it treats BOS and text that spells a special token."""
-    if not (folder / FILES[0]).exists():
-        return load_tokenizer(str(folder)).backend
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILES[0]))
-    tokenizer.encode_special_tokens = bool((_json(folder / FILES[1]) or {}).get("split_special_tokens"))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+        raise InputError(f"{folder / FREQUENT} is not valid JSON; copy it again") from None

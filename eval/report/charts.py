@@ -12,7 +12,8 @@ from megatron_ext.runs.directory import RunDirectory
 
 from ..scores import STREET_MAP, Decoding, StreetMap
 from .drawing import Chart, Curve, Line, line_chart, picture
-from .runs import Group, Record
+from .groups import Group, validation_sets
+from .runs import LOSS, Record
 from .tables import column_of, column_titles, latest_scores
 
 # Each entry is a chart's title, its axis labels, and the families of `task/FAMILY/NUMBER` metrics that it shows.
@@ -42,12 +43,14 @@ def losses(groups: list[Group]) -> list[Chart]:
         return curve if record.conditions.get("data.unique_tokens") or max(curve, default=0) > 1.5 else {}
 
     charts = []
-    for title, key in (("Training loss", "loss/ntp"), ("Validation loss", "val/loss/ntp")):
+    validated = [(f"Validation loss{name}", LOSS, rows) for rows, name in validation_sets(groups).items()]
+    for title, key, rows in [("Training loss", "loss/ntp", ""), *validated]:
         axes = {"tokens": by_tokens, "FLOPs, with the teacher's": by_flops}
         if "val" in key:
             axes["epochs"] = by_epochs
         for xlabel, curve in axes.items():
             lines, unit = lines_of(groups, partial(curve, key=key)), xlabel.split(",")[0]
+            lines = [line for line in lines if rows in ("", groups[line.number].first.held_out)]
             charts += line_chart(f"{title} by {unit}", xlabel, "next-token loss, nats", lines, late=True)
     return charts
 

@@ -9,7 +9,8 @@ from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 
 from . import charts, formats, tables
-from .runs import cautions, find_decodings, find_records, group_records
+from .groups import cautions, group_records
+from .runs import find_decodings, find_records
 
 MARK = '<meta name="generator" content="Foresight">'
 

@@ -1,14 +1,16 @@
-"""Reads what a report needs from runs' folders, and groups the runs."""
+"""Reads what a report needs from runs' folders."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from data_pipeline.errors import InputError
+from data_pipeline.manifest import checksum
 from megatron_ext.checkpoint.store import SCORE, Checkpoint, whole_checkpoints
 from megatron_ext.config.merging import flatten
 from megatron_ext.config.recipe import Recipe
@@ -19,11 +21,15 @@ from megatron_ext.objectives.registry import BUILT_IN
 from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.runs.history import read_history
 from megatron_ext.runs.identity import FREE_KEYS
+from megatron_ext.training.run import open_mixture
+from megatron_ext.training.trainer import learning_rate
 
 from ..scores import ANALYSIS, DECODING, PROBES, Analysis, Decoding, Score
 
 Series = dict[int, float]  # by step
 AHEAD = "ahead/"  # begins the keys of what `analyse` and `bench-decoding` found at the last step
+SCHEDULE, VALIDATION = "learning rates", "validation rows"
+LOSS = "val/loss/ntp"
 PROBED = (2, 4, 8)
 Result = TypeVar("Result", Score, Analysis, Decoding)
 
@@ -48,6 +54,11 @@ class Record:
     @property
     def step(self) -> int:
         return max(self.metrics.get("tokens", [0]))
+
+    @property
+    def held_out(self) -> str:
+        """Identify the validation rows. Losses on two sets of them cannot be compared."""
+        return json.dumps([self.conditions.get("data"), self.conditions.get(VALIDATION)])
 
 
 def find_records(paths: list[Path]) -> list[Record]:
@@ -89,7 +100,11 @@ def _read_run(folder: Path, name: str) -> Record:
     last = checkpoints[max(checkpoints)] if checkpoints else None
     data = last.record.run.experiment["data.path"] if last else recipe.data.path or list(recipe.data.mixture)
     steps = max(metrics.get("tokens", [0]))
-    conditions = settings | {"data": data, "steps": steps}
+    conditions = settings | {"data": data, "steps": steps, VALIDATION: _validation_rows(recipe, metrics)}
+    if last:
+        method |= {key: value for key, value in last.record.run.experiment.items() if key.startswith("plugins.")}
+        conditions[SCHEDULE] = _schedule(recipe, metrics.get("lr", {}), last.record.run.last_step)
+        conditions["branched at"] = last.record.run.parent and last.record.run.parent[0]
 
     token_flops, teacher_flops = None, 0.0
     if last and metrics.get("tokens"):
@@ -106,14 +121,40 @@ def _read_run(folder: Path, name: str) -> Record:
     return Record(name, scores, folder, *about, metrics, token_flops, teacher_flops, analysis, decoding)
 
 
+def _validation_rows(recipe: Recipe, metrics: dict[str, Series]) -> int:
+    """Return the last validation's rows, and drop the losses from before `validation.rows` changed to that."""
+    rows = Counter[int]()
+    for key, series in metrics.items():
+        rows.update(series if key.endswith("/val_rows") else {})
+    if not rows:  # as before 0.4
+        with suppress(InputError):
+            return sum(len(source.val) for source in open_mixture(recipe.data, recipe.validation.rows).sources)
+        return recipe.validation.rows
+    last = rows[max(rows)]
+    for key in [key for key in metrics if key.startswith("val/")]:
+        metrics[key] = {step: value for step, value in metrics[key].items() if rows.get(step, last) == last}
+    return last
+
+
+def _schedule(recipe: Recipe, rates: Series, last_step: int) -> str:
+    """Describe how the learning rates depart from a fresh run's, as they do in one that was lengthened or branched."""
+    steps = [step for step in rates if step <= last_step]
+    off = [step for step in steps if not math.isclose(rates[step], learning_rate(recipe.optimizer, step, last_step))]
+    if not off:
+        return "fresh"
+    return f"changed after step {max(off)} ({checksum(repr([f'{rates[step]:.6g}' for step in off]).encode())[:4]})"
+
+
 def _still_valid(results: Iterable[Result], checkpoints: dict[int, Checkpoint]) -> list[Result]:
-    """Leave out the results for a step that was taken again after a fallback, and so has other weights."""
-    return [each for each in results if each.step not in checkpoints or each.weights in ("", checkpoints[each.step].id)]
+    """Leave out the results for weights that a rollback has undone."""
+    latest = max(checkpoints, default=math.inf)
+    kept = [each for each in results if (each.step or 0) <= latest]
+    return [each for each in kept if each.step not in checkpoints or each.weights in ("", checkpoints[each.step].id)]
 
 
 def _looking_ahead(analysis: Analysis | None, decoding: Decoding | None, step: int) -> dict[str, float]:
     """Return what an objective is meant to buy, by the titles of the report's columns."""
-    figures = {}
+    figures: dict[str, float] = {}
     for row in decoding.rows if decoding and decoding.step == step else ():
         if decoding and row.prompts == "all" and row.decoder == ("draft auto" if decoding.drafter else "plain"):
             at = f"T = {row.temperature:g}"
@@ -160,73 +201,3 @@ def _flops(
         return cost.total, before
     unique = sum(max(series.values()) for key, series in metrics.items() if key.endswith("/unique_tokens"))
     return cost.total - forward, before + forward * unique
-
-
-@dataclass(frozen=True)
-class Group:
-    """Runs that differ only in their seed are one group, and each group is compared with NTP's."""
-
-    label: str
-    records: list[Record]
-
-    @property
-    def first(self) -> Record:
-        return self.records[0]
-
-
-def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for each in settings for key in each)
-    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
-
-
-def group_records(records: list[Record]) -> list[Group]:
-    alike = defaultdict(list)
-    for number, record in enumerate(records):
-        identity = [record.objectives, record.method, record.conditions] if record.folder else number
-        alike[json.dumps(identity, sort_keys=True)].append(record)
-    by_seed = attrgetter("seed")
-    groups = [Group(_label(members[0], records), sorted(members, key=by_seed)) for members in alike.values()]
-    return sorted(groups, key=lambda group: (group.first.objectives is None, bool(group.first.objectives)))
-
-
-def baseline_of(group: Group, groups: list[Group]) -> Group | None:
-    """Return the NTP group with the same conditions or, failing that, the only NTP group."""
-    plain = [each for each in groups if each.first.objectives == []]
-    same = [each for each in plain if each.first.conditions == group.first.conditions] or plain
-    return same[0] if group.first.objectives and len(same) == 1 else None
-
-
-def cautions(groups: list[Group]) -> list[str]:
-    runs, found = [group for group in groups if group.first.folder], []
-    if keys := differing([group.first.conditions for group in runs]):
-        found.append(f"These runs differ in more than the objective: {', '.join(keys)}.")
-    for group in runs:
-        seeds = [record.seed for record in group.records]
-        if len(set(seeds)) < len(seeds):
-            found.append(f"{group.label} has a seed twice, so its standard error is too small.")
-        if baseline := baseline_of(group, groups):
-            if keys := differing([group.first.conditions, baseline.first.conditions]):
-                found.append(f"{group.label} is compared with an NTP run that differs in {', '.join(keys)}.")
-            if seeds != [record.seed for record in baseline.records]:
-                found.append(f"{group.label} has other seeds than NTP.")
-        for record in group.records:
-            if record.scores and (scored := max(score.step or 0 for score in record.scores)) != record.step:
-                found.append(f"{record.name} is at step {record.step:,}, but was last scored at step {scored:,}.")
-            if record.token_flops is None:
-                found.append(f"{record.name} has no curve against FLOPs: its checkpoint, or its teacher's, is missing.")
-    return found
-
-
-def _label(record: Record, records: list[Record]) -> str:
-    if record.objectives is None:
-        return record.name
-    runs = [each for each in records if each.folder]
-    method_keys = differing([each.method for each in runs if each.objectives == record.objectives])
-    values = {key: record.method.get(key) for key in method_keys}
-    values |= {key: record.conditions.get(key) for key in differing([each.conditions for each in runs])}
-    if "data" in values:
-        datasets = list(dict.fromkeys(str(each.conditions["data"]) for each in runs))
-        values["data"] = datasets.index(str(values["data"])) + 1
-    short_names = {key: key.rpartition(".")[2] if key.count(".") > 1 else key for key in values}
-    details = ", ".join(f"{short_names[key]}={value}" for key, value in values.items())
-    return (" + ".join(record.objectives) or "ntp") + (f" ({details})" if details else "")

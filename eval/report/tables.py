@@ -10,10 +10,11 @@ import numpy as np
 from scipy import stats
 
 from ..scores import Decoding, Items, Score
-from .runs import AHEAD, Group, Record, baseline_of, differing
+from .groups import Group, baseline_of, differing, validation_sets
+from .runs import AHEAD, LOSS, Record
 
 INCIDENTAL = ("harness", "backend", "precision")  # they move a score by rounding, and make no column of their own
-LOSS, BEST = "val/loss/ntp", "best validation loss"
+BEST = "best validation loss"
 RESAMPLES = 2000
 BATCH_SIZE = 100  # resamples
 
@@ -82,18 +83,21 @@ def results(groups: list[Group]) -> list[Table]:
     if any(_finals(group, BEST) != _finals(group, LOSS) for group in groups):
         finals.append(BEST)  # where runs overfit, the last loss alone favours the slowest learner
     finals += sorted(key for key in keys if key.startswith(AHEAD))
+    on_validation, sets = (LOSS, BEST, f"{AHEAD}probe"), validation_sets(groups)
+    columns = [(key, each) for key in finals for each in (sets if key.startswith(on_validation) else [""])]
     rows: list[list[Cell]] = []
     differences: list[list[Cell]] = []
     for group in groups:
         count = len(group.records)
-        cells = [_mean_cell(_finals(group, key), count) for key in finals]
+        cells = [_mean_cell(_finals(group, *column), count) for column in columns]
         cells += [_mean_cell(_values(_scores(group, column)), count) for column in titles]
         rows.append([group.label, Figure(count, str(count)), *cells])
         if baseline := baseline_of(group, groups):
-            cells = [_final_gap(group, baseline, key) for key in finals]
+            cells = [_final_gap(group, baseline, *column) for column in columns]
             cells += [_difference(_scores(group, column), _scores(baseline, column)) for column in titles]
             differences.append([group.label, *cells])
-    header = [*("validation loss" if key == LOSS else key.removeprefix(AHEAD) for key in finals), *titles.values()]
+    names = {key: "validation loss" if key == LOSS else key.removeprefix(AHEAD) for key in finals}
+    header = [*(names[key] + sets.get(held_out, "") for key, held_out in columns), *titles.values()]
     note = "Mean and standard error over seeds. Validation loss is that of the next token, in nats."
     method = (
         "For benchmarks, a 95% paired bootstrap interval over documents and seeds, marked as noise if it holds 0. "
@@ -123,7 +127,9 @@ def _speed_cells(record: Record) -> list[Cell]:
     return ["" if value is None else Figure(value, format(value, spec)) for value, spec in figures]
 
 
-def _finals(group: Group, key: str) -> list[float]:
+def _finals(group: Group, key: str, held_out: str = "") -> list[float]:
+    if held_out not in ("", group.first.held_out):
+        return []
     if key == BEST:
         return [min(series.values()) for record in group.records if (series := record.metrics.get(LOSS))]
     return [series[max(series)] for record in group.records if (series := record.metrics.get(key))]
@@ -145,9 +151,9 @@ def _gap(ours: list[float], theirs: list[float]) -> Cell:
     return Figure(gap, f"{gap:+.3f}" + ("" if error is None else f" ± {error:.3f}"), error)
 
 
-def _final_gap(group: Group, baseline: Group, key: str) -> Cell:
+def _final_gap(group: Group, baseline: Group, key: str, held_out: str) -> Cell:
     """Leave the cell empty if a run lacks the metric (it never converged, say): the rest would flatter its group."""
-    sides = [_finals(each, key) for each in (group, baseline)]
+    sides = [_finals(each, key, held_out) for each in (group, baseline)]
     if list(map(len, sides)) != [len(group.records), len(baseline.records)]:
         return ""
     if isinstance(gap := _gap(*sides), str) or gap.error is None:

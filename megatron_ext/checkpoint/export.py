@@ -3,18 +3,24 @@
 import json
 import math
 import shutil
+import sys
+import time
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import BaseModel
 
-from data_pipeline.atomic import new_folder
+from data_pipeline.atomic import new_folder, write_file
 from data_pipeline.errors import InputError
-from data_pipeline.tokenizer import FILES, Tokenizer
+from data_pipeline.hugging_face import CONFIG, GENERATION_CONFIG, TOKEN_IDS, TOKENIZER_FILES
+from data_pipeline.sentencepiece_models import MODEL_FILE, to_sentencepiece
+from data_pipeline.tokenizer import Tokenizer
 
 from ..runs.directory import RunDirectory
 from .boxes import TensorFiles, write_tensors
 from .hugging_face import WEIGHTS_INDEX, to_hugging_face
-from .store import WEIGHT, Checkpoint
+from .store import WEIGHT, Checkpoint, DamagedError, FileInfo
 
 HEADS = "heads.safetensors"
 ABOUT = "foresight.json"
@@ -22,56 +28,132 @@ FREQUENT = "frequent_tokens.json"  # the ids that drafts can be limited to, the 
 FILE_BYTES = 5 * 10**9  # also the most that an export holds in memory
 
 
+class About(BaseModel):
+    """Describes an export. One from before 0.4 does not list its files."""
+
+    checkpoint: str
+    step: int
+    reverse: bool
+    objectives: dict[str, dict[str, Any]]
+    files: dict[str, FileInfo] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "About | None":
+        try:
+            return cls.model_validate_json((folder / ABOUT).read_bytes()) if (folder / ABOUT).exists() else None
+        except ValueError:
+            raise DamagedError(f"export {folder} is damaged: {ABOUT} cannot be read; export it again") from None
+
+    def write(self, folder: Path) -> None:
+        write_file(folder / ABOUT, self.model_dump_json(indent=2).encode())
+
+
 def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_bytes: int = FILE_BYTES) -> None:
+    checkpoint.verify()
     run, step, tensors = checkpoint.record.run, checkpoint.record.step, checkpoint.tensors()
     dtype = dtype or run.export_dtype
-    tokenizer = tokenizer_of(checkpoint)
     names = [key.removeprefix(WEIGHT) for key in tensors.tensors if key.startswith(WEIGHT)]
     heads = [name for name in names if name.startswith("objectives.")]
     backbone = [name for name in names if name not in heads]
-    special = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-    config = to_hugging_face(run.model) | special | {"max_position_embeddings": run.seq_len, "torch_dtype": dtype}
-    about = {"checkpoint": checkpoint.id, "step": step, "reverse": run.reverse, "objectives": run.objectives}
+    files = tokenizer_files(checkpoint)
+    ids = {key: value for key, value in json.loads(files[GENERATION_CONFIG]).items() if key in TOKEN_IDS}
+    if ids.get("pad_token_id", 0) >= run.model.vocab_size:  # transformers would make it the embedding's padding row
+        del ids["pad_token_id"]
+    config = to_hugging_face(run.model) | ids | {"max_position_embeddings": run.seq_len, "torch_dtype": dtype}
+    files[CONFIG] = json.dumps(config, indent=2).encode()
+    if heads and (frequent := checkpoint.run.tokenizer / FREQUENT).exists():
+        files[FREQUENT] = frequent.read_bytes()
 
     with new_folder(out) as draft:
         _write_backbone(tensors, backbone, draft, getattr(torch, dtype), file_bytes)
         if heads:
             _copy_tensors(tensors, heads, draft / HEADS, torch.float32)
-            if (frequent := checkpoint.run.tokenizer / FREQUENT).exists():
-                shutil.copyfile(frequent, draft / FREQUENT)
-        tokenizer.save(draft, run.adds_bos)
-        for name, content in (("config.json", config), ("generation_config.json", special), (ABOUT, about)):
-            (draft / name).write_text(json.dumps(content, indent=2))
+        for name, content in files.items():
+            write_file(draft / name, content)
+        ours = Tokenizer.from_saved(draft)
+        if model_file := to_sentencepiece(ours.backend, ours.bos, ours.eos):
+            write_file(draft / MODEL_FILE, model_file)
+        listed = {path.name: FileInfo.of(path) for path in sorted(draft.iterdir())}
+        About(checkpoint=checkpoint.id, step=step, reverse=run.reverse, objectives=run.objectives, files=listed).write(
+            draft
+        )
 
 
-def is_exported(checkpoint: Checkpoint) -> bool:
-    """Return whether the run's `hf` folder holds this checkpoint."""
-    about = checkpoint.run.export / ABOUT
-    return about.is_file() and json.loads(about.read_bytes())["checkpoint"] == checkpoint.id
+def check_export(folder: Path, contents: bool = True) -> About | None:
+    """Refuse an export of ours whose files are not as we wrote them. Return None for any other folder."""
+    about = About.read(folder)
+    for name, info in about.files.items() if about else ():
+        if not info.describes(folder / name, contents):
+            raise DamagedError(
+                f"export {folder} is damaged: {name} is missing or has changed; export it again or, if you changed it "
+                f"on purpose, remove its entry from {ABOUT}"
+            )
+    return about
 
 
-def export_run(run: RunDirectory) -> Checkpoint:
-    """Export the run's latest checkpoint to its `hf` folder. An older export is removed only after that succeeds."""
+def is_exported(checkpoint: Checkpoint, contents: bool = False) -> bool:
+    """Return whether the run's `hf` folder holds this checkpoint: by its files' sizes, or by their `contents`."""
+    try:
+        about = check_export(checkpoint.run.export, contents)
+    except DamagedError:
+        return False
+    return about is not None and about.checkpoint == checkpoint.id and bool(about.files or not contents)
+
+
+def export_run(run: RunDirectory) -> bool:
+    """Bring the run's `hf` folder to its latest checkpoint, and return whether anything had to be written."""
     checkpoint, out = Checkpoint.latest(run.path), run.export
-    if is_exported(checkpoint):
-        return checkpoint
-    new, old = out.with_name(f".{out.name}.new"), out.with_name(f".{out.name}.old")
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    export(checkpoint, new)
-    if out.exists():
-        out.rename(old)
-    new.rename(out)
-    shutil.rmtree(old, ignore_errors=True)
-    return checkpoint
+    if is_exported(checkpoint, contents=True):
+        return False
+    out.mkdir(exist_ok=True)
+    shutil.rmtree(draft := out / ".draft-export", ignore_errors=True)
+    export(checkpoint, draft)
+    _replace_ours(out, draft)
+    return True
+
+
+def _replace_ours(out: Path, draft: Path) -> None:
+    """Move the draft's files in. The user's own files stay, and one that is in the way is kept under another name."""
+    new = About.read(draft)
+    assert new is not None
+    try:
+        old = about.files if (about := About.read(out)) else {}
+    except DamagedError:
+        about, old = None, {}
+    old_weights = [] if about is None else [name for name in [*new.files, *old] if name.endswith(".safetensors")]
+    # The config goes first and comes last, so that a kill leaves nothing that loads.
+    for name in sorted({*old, *new.files}, key=lambda name: name != CONFIG):
+        if (path := out / name).exists():
+            if name in old_weights or any(each[name].describes(path) for each in (old, new.files) if name in each):
+                path.unlink()
+            else:
+                kept = path.rename(path.with_name(f"{name}.before-{time.time_ns()}"))
+                print(f"WARNING: {path} was not as this export has it, and is now {kept.name}", file=sys.stderr)
+    for name in sorted([ABOUT, *new.files], key=lambda name: (name == CONFIG, name != ABOUT)):
+        (draft / name).replace(out / name)
+    draft.rmdir()
+
+
+def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return the tokenizer and the generation settings that a checkpoint's export has."""
+    names, run = (*TOKENIZER_FILES, GENERATION_CONFIG), checkpoint.record.run
+    files = {name: (checkpoint.folder / name).read_bytes() for name in names if name in checkpoint.record.files}
+    if GENERATION_CONFIG in files:
+        return files
+    tokenizer = tokenizer_of(checkpoint)
+    ids = json.dumps({"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}, indent=2)
+    return (files or tokenizer.files(run.adds_bos)) | {GENERATION_CONFIG: ids.encode()}
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    """Return the tokenizer that a checkpoint holds or, if it is from before 0.4, its run's."""
+    if TOKENIZER_FILES[0] in checkpoint.record.files:
+        return Tokenizer.from_saved(checkpoint.folder)
     folder = checkpoint.run.tokenizer
-    if not all((folder / name).is_file() for name in FILES):
+    if not all((folder / name).is_file() for name in TOKENIZER_FILES):
         raise InputError(f"{folder} is missing; export a checkpoint from inside its run directory")
     tokenizer = Tokenizer.from_saved(folder)
-    if tokenizer.fingerprint != checkpoint.record.run.tokenizer:
+    if tokenizer.vocabulary_hash != checkpoint.record.run.tokenizer:
         raise InputError(f"{folder} is not the tokenizer that {checkpoint.folder} was trained with")
     return tokenizer
 

@@ -1,12 +1,11 @@
-"""Converts Llama configs to and from Hugging Face's format, and finds a model's files."""
+"""Converts Llama configs to and from Hugging Face's fields."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import ModelFolder
 
 from ..config.model import LlamaConfig
 
@@ -34,28 +33,8 @@ def to_hugging_face(config: LlamaConfig) -> dict[str, Any]:
     return {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **sizes, **FIXED, "rope_scaling": scaling}
 
 
-def locate(source: str, *patterns: str) -> Path:
-    """Return the folder of a local model, or of a hub model after downloading the files that match `patterns`."""
-    from huggingface_hub import snapshot_download
-
-    if (local := Path(source).expanduser()).is_dir():
-        return local
-    try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{source} is neither a folder nor a readable hub name: {cause}") from None
-
-
-def read_fields(source: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads((locate(source, "config.json") / "config.json").read_bytes()))
-    except (OSError, ValueError):
-        raise InputError(f"{source} has no readable config.json; name a Hugging Face model") from None
-
-
-def read_config(source: str) -> LlamaConfig:
-    fields = read_fields(source)
+def read_config(folder: ModelFolder) -> LlamaConfig:
+    fields, source = folder.config(), folder.path
     if fields.get("model_type") != "llama":
         kind = ", ".join([str(fields.get("model_type")), *(fields.get("architectures") or [])])
         raise InputError(f"{source} is another architecture ({kind}); only a Llama is supported")
@@ -63,8 +42,7 @@ def read_config(source: str) -> LlamaConfig:
         if fields.get(key, value) != value:
             raise InputError(f"{source} has {key}={fields[key]}; only a plain Llama is supported")
 
-    rope = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})  # transformers 5, or 4
-    fields["rope_theta"] = rope.pop("rope_theta", fields.get("rope_theta"))
+    rope = dict(fields.get("rope_scaling") or {})
     old_kind = rope.pop("type", "default")
     if (kind := rope.pop("rope_type", old_kind)) not in ("default", "llama3"):
         raise InputError(f"{source} scales RoPE by {kind!r}; only Llama 3's scaling is supported")

@@ -3,22 +3,30 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
 from safetensors import SafetensorError
 
 from data_pipeline.errors import InputError, about
+from data_pipeline.hugging_face import GENERATION_CONFIG, TOKENIZER_FILES, ModelFolder, saved_tokenizer
 from data_pipeline.load.dataset import Dataset
-from data_pipeline.tokenizer import load_tokenizer
+from data_pipeline.manifest import checksum, file_checksum
+from data_pipeline.sentencepiece_models import MODEL_FILE
+from data_pipeline.tokenizer import Tokenizer, load_tokenizer
 
+from ..config.model import LlamaConfig
 from ..model.llama import Llama
 from ..model.teacher import Teacher
 from ..parallel.layers import placements
 from ..parallel.tensor import TensorGroup
 from .boxes import TensorFiles
-from .hugging_face import WEIGHTS, WEIGHTS_INDEX, locate, read_config, read_fields
+from .export import check_export
+from .hugging_face import WEIGHTS, WEIGHTS_INDEX, read_config
 from .store import WEIGHT, Checkpoint, load_weights
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -27,30 +35,75 @@ class Imported:
     vocab_size: int
     context: int
     dtype: str
-    adds_bos: bool
+    weights: str | None  # their checksum, if they are local; a hub model's may be updated under a running job
+
+    def tokenizer_files(self, ours: Tokenizer, trained: bool) -> dict[str, bytes]:
+        """Return the source's tokenizer and generation settings. A `trained` backbone has learnt to expect BOS."""
+        source = ModelFolder(self.folder)
+        if not source.has_tokenizer:
+            return ours.files()
+        backend, config = inference_tokenizer(source)
+        if trained:
+            backend, config["bos_token"] = ours.backend, ours.backend.id_to_token(ours.bos)
+            config["split_special_tokens"] = not config.get("chat_template")  # a template spells special tokens
+        generation = source.generation()
+        ends = generation.setdefault("eos_token_id", ours.eos)
+        if trained and ours.eos not in (ends := ends if isinstance(ends, list) else [ends]):
+            generation["eos_token_id"] = [*ends, ours.eos]
+        return saved_tokenizer(backend, config) | {GENERATION_CONFIG: json.dumps(generation, indent=2).encode()}
+
+
+def inference_tokenizer(folder: ModelFolder) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """Return a model's tokenizer and its settings. A lone sentencepiece model is read as `data prepare` reads it."""
+    if (folder.path / TOKENIZER_FILES[0]).exists() or not (folder.path / MODEL_FILE).exists():
+        return folder.tokenizer()
+    converted, given = load_tokenizer(str(folder.path)), folder.read(TOKENIZER_FILES[1])
+    config = json.loads(converted.files()[TOKENIZER_FILES[1]])
+    if template := given.get("chat_template"):
+        config |= {"chat_template": template, "split_special_tokens": False}
+    converted.backend.encode_special_tokens = config["split_special_tokens"]
+    return converted.backend, config
 
 
 @about("model.init_from")
 def check_import(source: str, dataset: Dataset) -> Imported:
-    folder = locate(source, "config.json", "model*.safetensors", WEIGHTS_INDEX, "tokenizer*", "special_tokens_map.json")
-    config, tokenizer = read_config(str(folder)), dataset.manifest.tokenizer
-    too_large, has_tokenizer = tokenizer.vocab_size > config.vocab_size, any(folder.glob("tokenizer.*"))
-    if too_large or (has_tokenizer and load_tokenizer(str(folder)).fingerprint != tokenizer.fingerprint):
+    folder, ours = ModelFolder.locate(source, weights=True), dataset.tokenizer()
+    config = read_config(folder)
+    if folder.has_tokenizer and load_tokenizer(str(folder.path)).fingerprint != ours.fingerprint:
         raise InputError(
             f"dataset {dataset.location} was made with another tokenizer than {source} has; "
             f"prepare it with --tokenizer {source}"
         )
+    # No document holds a special token but BOS and EOS, so a pad token may lie past the embedding.
+    special = {number for number, token in ours.backend.get_added_tokens_decoder().items() if token.special}
+    if set(range(config.vocab_size, ours.vocab_size)) - (special - {ours.bos, ours.eos}):
+        raise InputError(
+            f"the tokenizer of {dataset.location} has {ours.vocab_size:,} tokens, and the embedding of {source} only "
+            f"{config.vocab_size:,}; use a tokenizer that fits, or resize the embedding"
+        )
+    check_export(folder.path)
+    weights = whole_llama(folder.path, config)
+    files = sorted({box.file for tensor in weights.tensors.values() for box in tensor.boxes})
+    local = Path(source).is_dir()
+    content = checksum("".join(file_checksum(folder.path / file) for file in files).encode()) if local else None
+    dtype = str(weights.dtype(EMBEDDING)).removeprefix("torch.")
+    return Imported(folder.path, config.vocab_size, folder.config().get("max_position_embeddings", 0), dtype, content)
+
+
+def whole_llama(folder: Path, config: LlamaConfig) -> TensorFiles:
+    """Open a Llama's weights, and check that they are all that it needs and nothing that it would ignore."""
     weights = open_weights(folder)
     with torch.device("meta"):
-        for place in placements(Llama(config, TensorGroup()), "model"):
-            weights.require(place.name, place.full_shape)
-    if not config.tie_embeddings:
-        weights.require("lm_head.weight", (config.vocab_size, config.dim))
-    dtype = str(weights.dtype("model.embed_tokens.weight")).removeprefix("torch.")
-    file = folder / "tokenizer.json"
-    adds_bos = not file.exists() or bool(tokenizers.Tokenizer.from_file(str(file)).encode("").ids)
-    context = read_fields(str(folder)).get("max_position_embeddings", 0)
-    return Imported(folder, config.vocab_size, context, dtype, adds_bos)
+        shapes = {place.name: place.full_shape for place in placements(Llama(config, TensorGroup()), "model")}
+    if not config.tie_embeddings or HEAD in weights.tensors:
+        shapes[HEAD] = shapes[EMBEDDING]
+    for name, shape in shapes.items():
+        weights.require(name, shape)
+    if unused := [name for name in weights.tensors if name not in shapes and not name.endswith("inv_freq")]:
+        raise InputError(f"{folder} holds {unused[0]}, which a plain Llama lacks")
+    if config.tie_embeddings and HEAD in shapes and not weights.read(HEAD).equal(weights.read(EMBEDDING)):
+        raise InputError(f"{folder} has a head of its own, but its config ties it; set tie_word_embeddings to false")
+    return weights
 
 
 def open_weights(folder: Path) -> TensorFiles:
@@ -59,7 +112,7 @@ def open_weights(folder: Path) -> TensorFiles:
             return TensorFiles.whole(folder, [WEIGHTS])
         weight_map = json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"]
         return TensorFiles.whole(folder, sorted(set(weight_map.values())))
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder} has no whole set of safetensors weights ({error})") from None
 
 

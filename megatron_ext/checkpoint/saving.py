@@ -7,12 +7,11 @@ import json
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from data_pipeline.atomic import sync, write_file
@@ -37,9 +36,11 @@ class TensorShard:
 class CheckpointSaver:
     """Writes one checkpoint at a time, on a thread. Every rank must make the same calls."""
 
-    def __init__(self, run: RunDirectory, rank: int, ranks: int, then: Callable[[], None]) -> None:
-        """Rank 0 calls `then` after it has published a checkpoint."""
-        self.run, self.rank, self.ranks, self.then = run, rank, ranks, then
+    def __init__(
+        self, run: RunDirectory, rank: int, ranks: int, extras: Mapping[str, bytes], then: Callable[[], None]
+    ) -> None:
+        """Rank 0 adds the files `extras` to each checkpoint, and calls `then` after it has published one."""
+        self.run, self.rank, self.ranks, self.extras, self.then = run, rank, ranks, extras, then
         self._writer: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -79,7 +80,7 @@ class CheckpointSaver:
             if self.rank == 0:
                 publish(self.run, record.model_copy(update={"files": self._join(draft)}))
                 self.then()
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             message = f"the checkpoint of step {record.step} cannot be written ({error}); earlier ones are whole"
             self._error = InputError(message)
         except Exception as error:
@@ -98,13 +99,15 @@ class CheckpointSaver:
             for name, shape, box in receipt["listing"]:
                 index.setdefault(name, {"shape": shape, "boxes": []})["boxes"].append(box)
             path.unlink()
-        write_file(draft / INDEX, json.dumps(index).encode())
-        return files | {INDEX: FileInfo.of(draft / INDEX)}
+        for name, content in {INDEX: json.dumps(index).encode(), **self.extras}.items():
+            write_file(draft / name, content)
+            files[name] = FileInfo.of(draft / name)
+        return files
 
 
 def publish(run: RunDirectory, record: CheckpointMetadata) -> None:
     draft = run.draft(record.step)
-    write_file(draft / RECORD, record.model_dump_json(indent=2).encode())
+    write_file(draft / RECORD, record.to_bytes())
     sync(draft)
     draft.rename(run.checkpoint(record.step))
     sync(run.checkpoints)

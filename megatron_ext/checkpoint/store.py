@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from data_pipeline.errors import InputError
@@ -20,13 +20,14 @@ from data_pipeline.manifest import checksum, file_checksum
 from ..config.model import LlamaConfig
 from ..config.recipe import Evaluation
 from ..parallel.layers import placements
-from ..runs.directory import RECORD, RunDirectory
+from ..runs.directory import RECORD, STEP, RunDirectory
 from .boxes import Stored, TensorFiles
 
 FORMAT = 1
 INDEX = "tensors.json"
 WEIGHT = "weight/"
 READERS = 16
+CHECKSUM = "xxh64"  # the record's own, which those from before 0.4 lack
 SCORE = "score.json"
 
 
@@ -35,14 +36,15 @@ class RunDescription(BaseModel):
 
     model: LlamaConfig
     seq_len: int
-    tokenizer: str  # its fingerprint
+    tokenizer: str  # the hash of its vocabulary
     reverse: bool
     last_step: int  # as planned when this was written
     export_dtype: str
-    adds_bos: bool = True  # an imported backbone that was not trained keeps its own convention
+    adds_bos: bool = True  # read only where the checkpoint lacks its own tokenizer, as before 0.4
     objectives: dict[str, dict[str, Any]]
     teacher: str | None  # its checkpoint's id
     experiment: dict[str, Any]  # everything that a resumed run must not change
+    parent: tuple[int, str] | None = None  # the step and the id of the checkpoint that it branched from
 
 
 class FileInfo(BaseModel):
@@ -53,8 +55,14 @@ class FileInfo(BaseModel):
     def of(cls, path: Path) -> "FileInfo":
         return cls(bytes=path.stat().st_size, xxh64=file_checksum(path))
 
+    def describes(self, path: Path, contents: bool = True) -> bool:
+        same_size = path.is_file() and path.stat().st_size == self.bytes
+        return same_size and (not contents or file_checksum(path) == self.xxh64)
+
 
 class CheckpointMetadata(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # or damage to the name of the checksum would switch it off
+
     format: int = FORMAT
     step: int
     updates: int  # Adam's count, which leaves out skipped steps
@@ -62,6 +70,10 @@ class CheckpointMetadata(BaseModel):
     files: dict[str, FileInfo]
     recent_norms: list[float] = []  # of the gradient, against which a spike is judged
     skipped_in_a_row: int = 0
+
+    def to_bytes(self) -> bytes:
+        fields = self.model_dump(mode="json")
+        return json.dumps(fields | {CHECKSUM: checksum(json.dumps(fields).encode())}, indent=2).encode()
 
 
 @dataclass(frozen=True)
@@ -75,11 +87,15 @@ class Checkpoint:
             fields = json.loads((folder / RECORD).read_bytes())
             if fields["format"] > FORMAT:
                 raise InputError(f"checkpoint {folder} has format {fields['format']}, which needs a newer Foresight")
+            if (stored := fields.pop(CHECKSUM, None)) and stored != checksum(json.dumps(fields).encode()):
+                raise DamagedError(f"checkpoint {folder} is damaged: {RECORD} does not match its checksum")
             checkpoint = cls(folder, CheckpointMetadata.model_validate(fields))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise DamagedError(f"checkpoint {folder} is damaged: {RECORD} cannot be read") from None
+        if folder.match(STEP) and folder.name != RunDirectory(folder).checkpoint(step := checkpoint.record.step).name:
+            raise DamagedError(f"checkpoint {folder} is damaged: its {RECORD} is that of step {step}")
         for name, info in checkpoint.record.files.items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != info.bytes:
+            if not info.describes(folder / name, contents=False):
                 raise DamagedError(f"checkpoint {folder} is damaged: {name} is missing or cut short")
         return checkpoint
 
@@ -168,6 +184,7 @@ def recover(run: RunDirectory) -> Checkpoint | None:
         aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
         step = checkpoint.record.step
         print(f"WARNING: {error}. It is now {aside.name}; falling back to step {step}.", file=sys.stderr)
+    run.set_aside_scores_after(checkpoint.record.step if checkpoint else 0)
     return checkpoint
 
 
@@ -186,5 +203,13 @@ def mark_evaluated(checkpoint: Checkpoint, settings: Evaluation) -> None:
 
 
 def _receipt(checkpoint: Checkpoint, settings: Evaluation) -> Path:
-    asked = checksum((checkpoint.id + settings.model_dump_json(exclude={"every", "device", "batch_size"})).encode())
+    asked = checkpoint.id + settings.model_dump_json(exclude={"every", "device", "batch_size"})
+    # After an edit of the tasks' files it waits again, and the scores' own fingerprints say what must be redone.
+    files = [
+        *map(Path, settings.data.values()),
+        *(Path(settings.include_path).rglob("*.yaml") if settings.include_path else ()),
+    ]
+    asked = checksum(
+        (asked + "".join(str(file.stat().st_mtime_ns) for file in sorted(files) if file.exists())).encode()
+    )
     return checkpoint.run.scores / checkpoint.folder.name / f".done-{asked}"

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from data_pipeline.errors import InputError, about
+from data_pipeline.hugging_face import ModelFolder
 from data_pipeline.processes import die_with
 from megatron_ext.eval.benchmarks.availability import SUITES, check_data_is_there
 
-from ..checkpoint.hugging_face import locate
-from ..config.loading import load_tree
 from ..config.recipe import Evaluation
 from ..config.section import parse_section
-from ..jobs.recipes import check_keys
+from ..jobs.recipes import check_keys, load_tree
 from ..runs.directory import RECORD, RunDirectory
 
 
@@ -65,4 +64,4 @@ def _check_model(name: str) -> None:
     if RunDirectory(path).exists or (not path.exists() and path.parent.name and path.parent.is_dir()):
         _check_run(path)
     elif not path.exists():
-        locate(name, "config.json")
+        ModelFolder.locate(name)

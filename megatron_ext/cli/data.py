@@ -7,7 +7,7 @@ from argparse import Namespace
 from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.load.loader import Loader
-from data_pipeline.prepare.formats import ReadOptions
+from data_pipeline.prepare.formats import ReadOptions, with_escapes
 from data_pipeline.prepare.preparation import Preparation
 from data_pipeline.prepare.sources import find_units
 from data_pipeline.prepare.tokenizer_training import train_tokenizer
@@ -50,7 +50,7 @@ def _options(arguments: Namespace) -> ReadOptions:
     separator = arguments.separator
     if separator == "":
         raise InputError(r"--separator is empty; for blank lines, use '\n\n'")
-    separator = separator and separator.replace(r"\n", "\n").replace(r"\r", "\r").replace(r"\t", "\t")
+    separator = separator and with_escapes(separator)
     return ReadOptions(arguments.text_column, separator, arguments.format, arguments.config, arguments.split)
 
 
@@ -79,7 +79,9 @@ def _show_statistics(dataset: Dataset) -> None:
     dataset.check()
     manifest, tokenizer = dataset.manifest, dataset.manifest.tokenizer
     print(f"dataset    {dataset.location} (format {manifest.format}, id {manifest.id})")
-    print(f"tokenizer  {tokenizer.name} ({tokenizer.vocab_size:,} tokens, fingerprint {tokenizer.fingerprint})")
+    print(
+        f"tokenizer  {tokenizer.name} ({tokenizer.vocab_size:,} tokens, fingerprint {dataset.tokenizer().fingerprint})"
+    )
     print(f"document   {manifest.document}, with BOS {tokenizer.bos} and EOS {tokenizer.eos}")
     print(f"row        {manifest.seq_len:,} tokens; {manifest.rows_per_shard:,} rows a shard")
     for split, counts in manifest.splits.items():

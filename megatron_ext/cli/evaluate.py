@@ -13,6 +13,7 @@ from megatron_ext.eval.scores import Score
 
 from ..config.recipe import Evaluation, Recipe
 from ..config.section import parse_section
+from ..monitoring.progress import warn
 from ..runs.directory import RunDirectory
 from .checks import evaluation_keys
 
@@ -53,4 +54,7 @@ def _show(scores: list[Score]) -> None:
         task = score.task + (f", T = {score.settings['temperature']:g}" if "temperature" in score.settings else "")
         shown = [key for key in score.metrics if not key.startswith("pass@") or key in ("pass@1", score.headline)]
         rows += [(score.model, task, key, score.metrics[key]) for key in shown]
+        if score.cut:
+            warn(score.caution)
+            rows.append((score.model, task, "prompts cut", score.cut))
     print(tabulate(rows, ["model", "task", "metric", "value"], floatfmt=".4f", disable_numparse=[0, 1, 2]), flush=True)

@@ -12,9 +12,10 @@ def export_checkpoint(arguments: Namespace) -> None:
     checkpoint = Checkpoint.latest(arguments.source)
     if arguments.out is None and (arguments.dtype or checkpoint.folder == arguments.source or not checkpoint.finished):
         raise InputError("--out is needed, since a run's own hf/ is only for its last step, in its own precision")
-    checkpoint.verify()
-    if arguments.out is None:
-        export_run(checkpoint.run)
-    else:
-        export(checkpoint, arguments.out, arguments.dtype)
-    print(f"Wrote step {checkpoint.record.step} to {arguments.out or checkpoint.run.export}")
+    step, out = checkpoint.record.step, arguments.out or checkpoint.run.export
+    if arguments.out is not None:
+        export(checkpoint, out, arguments.dtype)
+    elif not export_run(checkpoint.run):
+        print(f"{out} holds step {step} already, and is whole")
+        return
+    print(f"Wrote step {step} to {out}")

@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
+from data_pipeline.prepare.formats import with_escapes
 from megatron_ext.eval.generation.benchmark import held_out_prompts, time_decoding
 from megatron_ext.eval.generation.decoder import Decoder, Request
 from megatron_ext.eval.records import read_prompts
@@ -22,7 +23,7 @@ def generate(arguments: Namespace) -> None:
     if not prompts:
         raise InputError("give --prompt TEXT, or --prompts FILE")
     options = {key: value for key in Request.model_fields if (value := getattr(arguments, key)) is not None}
-    options["stop"] = [stop.replace(r"\n", "\n").replace(r"\t", "\t") for stop in arguments.stop]
+    options["stop"] = list(map(with_escapes, arguments.stop))
     decoder = decoder_from(arguments)
     longest = max(len(decoder.encode(prompt)) for prompt in prompts)
     if longest + arguments.max_new_tokens > decoder.source.context:

@@ -110,10 +110,10 @@ def _add_data(data: argparse.ArgumentParser, recipe: argparse.ArgumentParser) ->
     add("--out", metavar="DIR", type=Path, required=True)
     add("--text-column", metavar="NAME", default="text", help="default: text")
     add("--separator", metavar="TEXT", help=r"splits text files into documents; \n, \r and \t are understood")
-    formats = ["text", "jsonl", "csv", "csv-semicolon", "tsv", "tsv-plain", "parquet"]
+    formats = ["text", "jsonl", "csv", "csv-semicolon", "tsv", "tsv-plain", "parquet", "arrow"]
     add("--format", choices=formats, help="default: by suffix")
     add("--config", metavar="NAME", help="of a hub dataset")
-    add("--split", metavar="NAME", default="train", help="of a hub dataset; default: train")
+    add("--split", metavar="NAME", default="train", help="of a hub dataset or a saved one; default: train")
 
     add = add_command(commands, "tokenizer", "data:tokenizer", "train a lossless sentencepiece tokenizer", reading)
     add("--vocab-size", metavar="N", type=positive, required=True)

@@ -11,10 +11,9 @@ from tabulate import tabulate
 from data_pipeline.errors import InputError
 
 from ..config.layout import PipelineLayout
-from ..config.loading import load_tree
 from ..config.recipe import Recipe
 from ..jobs.job import check_before_data
-from ..jobs.recipes import load_base, load_recipe
+from ..jobs.recipes import load_base, load_recipe, load_tree
 from ..jobs.study import load_study
 from ..monitoring.progress import in_bytes
 from ..planning.estimate import Estimate, Estimator

@@ -49,12 +49,13 @@ def study(arguments: Namespace) -> None:
         raise InputError("--site and --nodes go with --submit")
     began, estimator = time.time(), Estimator(local_hardware())
     loaded = load_study(arguments.recipe, arguments.overrides, lambda each: fit_to_this_machine(each, None, estimator))
+    data = loaded.pending_data()
     missing = [(recipe, teacher) for recipe, teacher in loaded.runs if not loaded.is_finished(recipe)]
     say(f"{len(loaded.runs) - len(missing)} of the study's {len(loaded.runs)} runs are finished, teachers included")
     if arguments.dry_run:
         say("\n".join(f"to do: {recipe.run_dir}" for recipe, _ in missing) or "Nothing is missing.")
         return
-    for dataset in loaded.pending_data():
+    for dataset in data:
         dataset.make()
     with closing(LocalRanks()) as ranks:
         failed = train_study(missing, lambda recipe: train_job(recipe, callbacks(), ranks, began))

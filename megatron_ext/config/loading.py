@@ -1,25 +1,15 @@
-"""Loads a checked `Recipe` from a name and overrides. Every error is one line that starts with the key."""
-
-from collections.abc import Sequence
-from functools import reduce
+"""Turns a tree of keys into a checked `Recipe`, and back. Every error is one line that starts with the key."""
 
 import yaml
 
 from .checks import check_recipe
-from .merging import Tree, file_layers, find, merge, override_layer
+from .merging import Tree
 from .recipe import Recipe
 from .section import parse_section
 
 
-def load_tree(name: str, overrides: Sequence[str] = ()) -> Tree:
-    path = find(name)
-    base: Tree = {"run_dir": f"runs/{path.stem}"}
-    return reduce(merge, [*file_layers(path), override_layer(list(overrides))], base)
-
-
-def to_yaml(recipe: Recipe) -> str:
-    """Return the full recipe as YAML that no longer depends on the files that it extended."""
-    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def dump(tree: Tree) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def parse_recipe(tree: Tree) -> Recipe:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from .section import Positive, Section, Size
+from .section import Few, Positive, Section, Size, Width
 
 
 class RopeScaling(Section):
@@ -17,12 +17,12 @@ class RopeScaling(Section):
 
 
 class TransformerConfig(Section):
-    dim: Size
-    layers: Size
-    heads: Size
-    kv_heads: Size = Field(default_factory=lambda given: given.get("heads", 1))
-    ffn_dim: Size = Field(default_factory=lambda given: -(-8 * given.get("dim", 1) // (3 * 64)) * 64)
-    head_dim: Size | None = None  # by default dim / heads
+    dim: Width
+    layers: Few
+    heads: Few
+    kv_heads: Few = Field(default_factory=lambda given: given.get("heads", 1))
+    ffn_dim: Width = Field(default_factory=lambda given: -(-8 * given.get("dim", 1) // (3 * 64)) * 64)
+    head_dim: Width | None = None  # by default dim / heads
     tie_embeddings: bool = False
     rope_theta: Positive = 500_000.0
     rope_scaling: RopeScaling | None = None

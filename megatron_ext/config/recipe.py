@@ -1,5 +1,7 @@
 """Defines every key of a recipe. docs/recipes.md describes them."""
 
+import os
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,16 +9,28 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ByteSize, Field, field_validator
 
 from data_pipeline.load.storage import Cache, is_remote
+from data_pipeline.prepare.formats import FileFormat, ReadOptions, with_escapes
 from data_pipeline.testbeds import BY_NAME, AnyTestbed
 
 from .layout import PipelineLayout
 from .model import PerformanceConfig, Precision, TransformerConfig
-from .section import Amount, Count, Fraction, Positive, Section, Size, refuse_unknown_keys
+from .section import Amount, Count, Few, Fraction, Positive, Section, Size, Width, refuse_unknown_keys
+
+CHECKPOINTS = "checkpoints"
+
+
+def resolved(path: str | Path) -> Path:
+    """Return the path with its links followed, but for a run's link to its checkpoints on another disk."""
+    path = Path(path).expanduser().absolute()
+    if path.is_symlink() and (target := path.parent / path.readlink()).parent.name == CHECKPOINTS:
+        path = target
+    if path.parent.name == CHECKPOINTS and not path.is_symlink() and re.fullmatch(r"step-\d+", path.name):
+        return resolved(path.parent.parent) / CHECKPOINTS / path.name
+    return Path(os.path.realpath(path))
+
 
 # A resolved recipe must mean the same from any working directory.
-Location = Annotated[
-    str, AfterValidator(lambda path: path if is_remote(path) else str(Path(path).expanduser().resolve()))
-]
+Location = Annotated[str, AfterValidator(lambda path: path if is_remote(path) else str(resolved(path)))]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 DEFAULT_VOCABULARY = 32_000
 
@@ -29,14 +43,19 @@ class Model(TransformerConfig):
 
 class Prepare(Section):
     sources: Annotated[list[str], Field(min_length=1)]
-    seq_len: Annotated[Size, Field(ge=2)]
+    seq_len: Annotated[Size, Field(ge=2, le=1 << 24)]
     tokenizer: str | None = None
-    vocab_size: Size = DEFAULT_VOCABULARY
+    vocab_size: Width = DEFAULT_VOCABULARY
     val_fraction: BelowOne = 0.01
     text_column: str = "text"
-    separator: str | None = None
+    separator: Annotated[str, AfterValidator(with_escapes)] | None = None
+    format: FileFormat | None = None
     config: str | None = None
     split: str = "train"
+
+    @property
+    def options(self) -> ReadOptions:
+        return ReadOptions(self.text_column, self.separator, self.format, self.config, self.split)
 
 
 class MixtureSource(Section):
@@ -73,9 +92,9 @@ class Data(Section):
 
 
 class Parallel(Section):
-    dp: Size | None = None
-    tp: Size = 1
-    pp: Size = 1
+    dp: Width | None = None
+    tp: Few = 1
+    pp: Few = 1
     zero: Annotated[Size, Field(le=3)] = 1
     schedule: Literal["1f1b", "dualpipev"] = "1f1b"
     sequence: bool = False
@@ -97,11 +116,11 @@ class Parallel(Section):
 
 
 class Train(Section):
-    steps: Count | None = None
-    epochs: Positive | None = None
+    steps: Annotated[Count, Field(le=10**12)] | None = None
+    epochs: Annotated[Positive, Field(le=10**6)] | None = None
     tokens: Size | None = None
-    global_batch: Size
-    micro_batch: Size = 1
+    global_batch: Width
+    micro_batch: Width = 1
     precision: Precision = "bf16"
     clip: Amount | None = 1.0
     z_loss: Amount = 0.0
@@ -134,7 +153,7 @@ class Optimizer(Section):
 
 class Validation(Section):
     every: Count = 1000
-    rows: Count = 512
+    rows: Annotated[Count, Field(le=10**7)] = 512
 
 
 class Checkpointing(Section):

@@ -42,8 +42,10 @@ def _whole_number(value: Any) -> Any:
     return int(number) if number and number.is_finite() and number.adjusted() < 30 and number == int(number) else value
 
 
-Count = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
-Size = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_whole_number)]
+Size = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole_number)]
+Width = Annotated[Size, Field(le=1 << 20)]  # of a matrix, or of a batch
+Few = Annotated[Size, Field(le=1024)]  # layers, heads and the like
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

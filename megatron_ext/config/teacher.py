@@ -22,6 +22,11 @@ def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
     tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
     tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})
     tree["model"] = teacher_shape(student).model_dump(mode="json")
+    if tree["data"]["path"] and not student.teacher.data.get("path"):  # the student has made it, and checked it
+        tree["data"] |= {"prepare": None, "testbed": None}
+    for source in tree["data"]["mixture"].values() if student.model.init_from else ():
+        if isinstance(source, dict) and isinstance(prepare := source.get("prepare"), dict):
+            prepare["tokenizer"] = prepare.get("tokenizer") or student.model.init_from
     tree["run_dir"] = str(run_dir)
     tree["seed"] = student.seed if student.teacher.seed is None else student.teacher.seed
     tree["data"]["reverse"] = True

@@ -16,7 +16,7 @@ from ..runs.identity import differences
 from ..training.run import Run
 
 MAY_CHANGE = re.compile(
-    r"branch_from|optimizer\.(?!name).*|train\.(clip|z_loss|precision|spike_factor|skip_batches)"
+    r"branch_from|plugins\..*|optimizer\.(?!name).*|train\.(clip|z_loss|precision|spike_factor|skip_batches)"
     r"|objectives\.\w+\.(weight|schedule|backbone_weight|backbone_warmup)"
 )
 
@@ -54,7 +54,10 @@ def start_branch(run: Run, parent: Checkpoint, teacher: Checkpoint | None) -> No
     run.directory.write_recipe(run.recipe)
     if parent.run.metrics.exists():
         drop_steps_after(Path(shutil.copyfile(parent.run.metrics, run.directory.metrics)), parent.record.step)
-    publish(run.directory, parent.record.model_copy(update={"run": run.description(teacher)}))
+    publish(
+        run.directory,
+        parent.record.model_copy(update={"run": run.description(teacher, (parent.record.step, parent.id))}),
+    )
 
 
 def _up_to(ranges: Ranges, batch: int) -> list[list[int]]:

@@ -1,7 +1,5 @@
 """Makes the datasets that a recipe describes."""
 
-import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,19 +7,23 @@ import filelock
 
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import TOKENIZER_FILES
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.load.storage import is_remote
-from data_pipeline.manifest import MANIFEST
-from data_pipeline.prepare.formats import ReadOptions
+from data_pipeline.manifest import MANIFEST, checksum
+from data_pipeline.prepare.origin import Origin
 from data_pipeline.prepare.preparation import Preparation
 from data_pipeline.prepare.sources import find_units, stored_bytes
 from data_pipeline.prepare.tokenizer_training import train_tokenizer
+from data_pipeline.sentencepiece_models import MODEL_FILE
 from data_pipeline.testbeds import Testbed, testbed_of
 from data_pipeline.tokenizer import load_tokenizer
 
 from ..config.recipe import Prepare, Recipe
 from ..monitoring.progress import say
 from ..runs.directory import RunDirectory
+
+ROWS, SETTINGS = "rows", "prepare.json"  # in a run's own data folder
 
 
 @dataclass(frozen=True)
@@ -30,19 +32,14 @@ class PendingText:
     settings: Prepare
     home: Path | None = None  # a run's own data folder, which also holds the settings and any new tokenizer
 
-    @property
-    def options(self) -> ReadOptions:
-        settings = self.settings
-        return ReadOptions(settings.text_column, settings.separator, None, settings.config, settings.split)
-
     def check(self) -> None:
         """Refuse sources or a tokenizer that cannot be reached. This writes nothing."""
-        next(find_units(self.settings.sources, self.options, self.out)[0].documents(), None)
+        next(find_units(self.settings.sources, self.settings.options, self.out)[0].documents(), None)
         if self.settings.tokenizer:
             load_tokenizer(self.settings.tokenizer)
 
     def source_bytes(self) -> int:
-        return stored_bytes(find_units(self.settings.sources, self.options, self.out))
+        return stored_bytes(find_units(self.settings.sources, self.settings.options, self.out))
 
     def make(self, rank: int | None = None, ranks: int = 1) -> None:
         """Tokenize only `rank`'s share or, without a rank, do all the work that is left."""
@@ -50,7 +47,13 @@ class PendingText:
         tokenizer = self._set_up(self.home) if self.home else str(settings.tokenizer)
         say(f"Packing {', '.join(settings.sources)} into rows of {settings.seq_len:,} tokens")
         preparation = Preparation(
-            settings.sources, tokenizer, settings.seq_len, self.out, settings.val_fraction, self.options, patient=True
+            settings.sources,
+            tokenizer,
+            settings.seq_len,
+            self.out,
+            settings.val_fraction,
+            self.settings.options,
+            patient=True,
         )
         if rank is None:
             preparation.run()
@@ -58,20 +61,24 @@ class PendingText:
             preparation.tokenize(rank, ranks)
 
     def _set_up(self, home: Path) -> str:
-        settings, record = self.settings, home / "prepare.json"
+        settings, record, trained = self.settings, home / SETTINGS, home / "tokenizer"
         home.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(home.with_name(".data.lock")):  # the jobs of an array start together
-            if record.exists():
-                if Prepare(**json.loads(record.read_bytes())) != settings:
-                    shutil.rmtree(home)
-            elif home.exists() and any(home.glob("[!.]*")):
+            if _settings_in(home) is None and any(path.exists() for path in (record, trained, self.out)):
                 raise InputError(f"data.prepare: {home} is in its way; set data.path, or choose another run_dir")
             home.mkdir(exist_ok=True)
             write_file(record, settings.model_dump_json().encode())
-            if settings.tokenizer is None and not (home / "tokenizer").exists():
+            if settings.tokenizer:
+                return settings.tokenizer
+            units, mark = find_units(settings.sources, settings.options, home), home / ".tokenizer-from"
+            inputs = checksum(repr((settings, [unit.signature() for unit in units])).encode())
+            if not (trained.exists() and mark.exists() and mark.read_text() == inputs):
+                for name in (*TOKENIZER_FILES, MODEL_FILE):
+                    (trained / name).unlink(missing_ok=True)
                 say(f"Training a tokenizer of {settings.vocab_size:,} tokens on {', '.join(settings.sources)}")
-                train_tokenizer(find_units(settings.sources, self.options), settings.vocab_size, home / "tokenizer")
-        return settings.tokenizer or str(home / "tokenizer")
+                train_tokenizer(units, settings.vocab_size, trained)
+                mark.write_text(inputs)
+        return str(trained)
 
 
 @dataclass(frozen=True)
@@ -101,49 +108,80 @@ def pending_data(recipe: Recipe) -> list[Pending]:
     def settled(settings: Prepare) -> Prepare:
         return settings.model_copy(update={"tokenizer": settings.tokenizer or recipe.model.init_from})
 
-    pending: list[Pending] = []
-    for name, source in recipe.data.mixture.items():
-        if source.prepare and not is_remote(source.path):
-            if (Path(source.path) / MANIFEST).exists():
-                _check_made_as_asked(name, source.path, settled(source.prepare))
-            else:
-                pending.append(PendingText(Path(source.path), settled(source.prepare)))
-    home = RunDirectory(recipe.run_dir).data
-    rows, mismatch = home / "rows", f"{home} was made with other settings; undo the change, or use a new run_dir"
-    if isinstance(settings := _own_settings(recipe), Testbed):
-        if not (rows / MANIFEST).exists():
-            pending.append(PendingTestbed(rows, settings))
-        elif (made := testbed_of(Dataset.open(str(rows)))) is None or made.files() != settings.files():
-            raise InputError(f"data.testbed: {mismatch}")
-    elif settings is not None:
-        if not (rows / MANIFEST).exists():
-            pending.append(PendingText(rows, settled(settings), home))
-        elif Prepare(**json.loads((home / "prepare.json").read_bytes())) != settled(settings):
-            raise InputError(f"data.prepare: {mismatch}")
-    return pending
+    pending: list[Pending | None] = [
+        _pending_text(f"data.mixture.{name}.prepare", source.path, settled(source.prepare), None)
+        for name, source in recipe.data.mixture.items()
+        if source.prepare
+    ]
+    data, home = with_data_path(recipe).data, RunDirectory(recipe.run_dir).data
+    if data.path and data.prepare:
+        own = Path(data.path) == home / ROWS
+        pending.append(_pending_text("data.prepare", data.path, settled(data.prepare), home if own else None))
+    elif data.path and data.testbed:
+        if not (is_remote(data.path) or Path(data.path, MANIFEST).exists()):
+            pending.append(PendingTestbed(Path(data.path), data.testbed))
+        elif not (made := testbed_of(Dataset.open(data.path, data.cache))) or made.files() != data.testbed.files():
+            raise InputError(
+                f"data.testbed: {data.path} was made with other settings; undo the change, or use a new run_dir"
+            )
+    return [each for each in pending if each]
+
+
+def _pending_text(key: str, path: str, settings: Prepare, home: Path | None) -> PendingText | None:
+    if is_remote(path):
+        return None
+    if not Path(path, MANIFEST).exists():
+        if not (settings.tokenizer or home):
+            raise InputError(
+                f"{key}.tokenizer: it is missing; name one for the dataset at {path}, or leave out data.path"
+            )
+        return PendingText(Path(path), settings, home)
+    if change := _change(Path(path), settings):
+        instead = "a new run_dir" if home else "another path"
+        as_packed = f"data.path={path}" if key == "data.prepare" else f"{key}=null"
+        raise InputError(
+            f"{key}: {path} was made with other settings or text ({change}); undo that, or use {instead}, "
+            f"or set {as_packed} to go on with it as it is"
+        )
+    return None
+
+
+def _change(path: Path, settings: Prepare) -> str | None:
+    """Say how the dataset that `settings` describe differs from the one at `path`."""
+    dataset = Dataset.open(str(path))
+    manifest, stored = dataset.manifest, _settings_in(path.parent) if path.name == ROWS else None
+    if manifest.seq_len != settings.seq_len:
+        return f"seq_len: {manifest.seq_len} -> {settings.seq_len}"
+    if settings.tokenizer is None:
+        if manifest.tokenizer.vocab_size != settings.vocab_size or (stored and stored.tokenizer):
+            return f"tokenizer: {manifest.tokenizer.name} -> a new one of {settings.vocab_size:,} tokens"
+    # A hub's is not fetched again: a compute node may not reach it.
+    elif (settings.tokenizer != manifest.tokenizer.name or Path(settings.tokenizer).expanduser().exists()) and (
+        load_tokenizer(settings.tokenizer).fingerprint != dataset.tokenizer().fingerprint
+    ):
+        return f"tokenizer: {settings.tokenizer} gives other ids"
+    if origin := Origin.read(path):
+        return origin.change(path, settings.sources, settings.options, settings.val_fraction)
+    # Before 0.4 a dataset did not record its text, and only a run's own recorded its settings.
+    before, now = (each.model_dump(exclude={"tokenizer", "vocab_size"}) for each in (stored or settings, settings))
+    return next((f"{key}: {before[key]!r} -> {now[key]!r}" for key in now if before[key] != now[key]), None)
+
+
+def _settings_in(home: Path) -> Prepare | None:
+    try:
+        return Prepare.model_validate_json((home / SETTINGS).read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def with_data_path(recipe: Recipe) -> Recipe:
     """Point a recipe that has `data.prepare` or `data.testbed`, and no dataset, at the one in its run directory."""
-    if _own_settings(recipe) is None:
+    if recipe.data.path or recipe.data.mixture:
         return recipe
-    return recipe.changed(data={"path": str(RunDirectory(recipe.run_dir).data / "rows")})
+    return recipe.changed(data={"path": str(RunDirectory(recipe.run_dir).data / ROWS)})
 
 
 def with_prepared_data(recipe: Recipe) -> Recipe:
     for dataset in pending_data(recipe):
         dataset.make()
     return with_data_path(recipe)
-
-
-def _own_settings(recipe: Recipe) -> Prepare | Testbed | None:
-    return None if recipe.data.path or recipe.data.mixture else recipe.data.prepare or recipe.data.testbed
-
-
-def _check_made_as_asked(name: str, path: str, settings: Prepare) -> None:
-    manifest = Dataset.open(path).manifest
-    if (manifest.seq_len, manifest.tokenizer.name) != (settings.seq_len, settings.tokenizer):
-        raise InputError(
-            f"data.mixture.{name}.prepare: {path} has rows of {manifest.seq_len} from {manifest.tokenizer.name}, "
-            f"not of {settings.seq_len} from {settings.tokenizer}; choose another path, or set this key to null"
-        )

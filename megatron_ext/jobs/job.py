@@ -1,6 +1,7 @@
 """Works out what is left to do for a recipe. All of this runs, and may raise, before any rank trains."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal
 
 from data_pipeline.errors import InputError
@@ -12,6 +13,7 @@ from ..config.teacher import about_teacher
 from ..monitoring.progress import warn
 from ..runs.directory import RunDirectory
 from ..training.run import Run
+from ..training.trainer import learning_rate
 from .branch import parent_of, start_branch
 from .datasets import with_prepared_data
 from .stored_states import plan_states
@@ -44,6 +46,7 @@ def check_before_data(recipe: Recipe) -> None:
         if recipe.data.reverse:
             raise InputError("data.reverse: a reverse model cannot learn from a reverse teacher; turn one off")
         if not teacher_path(recipe):
+            RunDirectory(recipe.run_dir).teacher.check_usable()
             check_teacher_fits(teacher_recipe(recipe).model, recipe)
 
 
@@ -56,6 +59,11 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
             f"train.steps: {student.directory.path} is at step {resumed.record.step}, past {student.last_step}; "
             "raise it, or use a new run_dir"
         )
+    if resumed and claimed and (step := _first_step_off_schedule(student, resumed)):
+        warn(
+            f"from step {step:,}, this run has had other learning rates than a fresh one of {student.last_step:,} "
+            "steps would, and a report will not compare the two; the wsd schedule can be lengthened before its decay"
+        )
     parent = parent_of(student) if recipe.branch_from and not resumed else None
     job = Job(student, done=resumed is not None and resumed.record.step == student.last_step)
     if needs_teacher(recipe):
@@ -63,6 +71,15 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
     if parent and claimed:
         start_branch(student, parent, job.teacher)
     return job
+
+
+def _first_step_off_schedule(run: Run, resumed: Checkpoint) -> int | None:
+    before, optimizer = resumed.record.run.last_step, run.recipe.optimizer
+    steps = range(1, resumed.record.step + 1) if before != run.last_step else ()
+    differs = (
+        learning_rate(optimizer, step, before) != learning_rate(optimizer, step, run.last_step) for step in steps
+    )
+    return next(compress(steps, differs), None)
 
 
 def _resumed(run: Run, claimed: bool) -> Checkpoint | None:
@@ -98,7 +115,7 @@ def _with_own_teacher(student: Run, done: bool, pinned: str | None, claimed: boo
     recipe = teacher_recipe(student.recipe)
     with about_teacher():
         teacher_phase = Run.plan(with_prepared_data(recipe))
-        if teacher_phase.tokenizer != student.tokenizer:
+        if teacher_phase.tokenizer.fingerprint != student.tokenizer.fingerprint:
             raise InputError("data.path: it was made with another tokenizer than the student's data; use the same")
         if not (teacher_phase.last_step or pinned):
             raise InputError("train.steps: an untrained teacher would be pinned for good; give it at least one")

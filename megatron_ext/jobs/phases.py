@@ -1,6 +1,7 @@
 """Runs a job: the teacher phase if there is one, then the student phase, then the export."""
 
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -20,7 +21,7 @@ from ..engine.spec import dtype_of
 from ..launch.local import LocalRanks
 from ..launch.stopping import StopRequest, Watchdog
 from ..launch.world import RankInfo, join
-from ..monitoring.progress import say
+from ..monitoring.progress import in_bytes, say
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
 from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
@@ -30,6 +31,8 @@ from ..training.run import Run
 from ..training.trainer import Trainer
 from .job import Job, Phase, check_before_data, plan_job
 from .stored_states import with_stored_states
+
+RANK_BYTES = 300 << 20  # the least that a process with torch takes
 
 
 def train_job(
@@ -44,6 +47,7 @@ def train_job(
         if isinstance(ranks, LocalRanks):
             job = _claim_and_plan(recipe, callbacks, only, held)
             if not job.done:
+                _check_memory(job.student)
                 ranks.run(partial(run_phases, job, callbacks), layout.ranks, layout.device, hang_minutes, deadline)
         else:
             stop, device = StopRequest(deadline), join(ranks, layout.device, hang_minutes)
@@ -87,7 +91,7 @@ def _run_phase(
         )
         callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *extra, *own, stop)]
         callbacks.append(held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank())))
-        callbacks.append(CheckpointCallback(directory, recipe.checkpoint, recipe.evaluation))
+        callbacks.append(CheckpointCallback(run))
         train(trainer := Trainer(run, device, teacher, resume), callbacks)
     if trainer.step < run.last_step:
         raise Stopped(f"Stopped on {trainer.stop_reason}, with step {trainer.step:,} of {run.last_step:,} saved")
@@ -97,6 +101,18 @@ def _run_phase(
     gc.collect()
     torch.cuda.empty_cache()
     return on_rank_zero(lambda: Checkpoint.latest(directory.path))
+
+
+def _check_memory(run: Run) -> None:
+    """Refuse a job on this machine's CPU whose processes and weights alone would end in the kernel's killing it."""
+    layout, model = run.recipe.parallel, run.model
+    parameters = model.layers * model.layer_products + model.vocab_size * model.dim
+    least = layout.ranks * RANK_BYTES + parameters * (2 if run.recipe.model.frozen else 12)
+    if layout.device == "cpu" and least > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InputError(
+            f"model: {parameters:,} parameters on {layout.ranks:,} ranks need over {in_bytes(least)}, and this machine "
+            f"has {in_bytes(memory)}; use a smaller model or layout, or GPUs"
+        )
 
 
 def _claim_and_plan(recipe: Recipe, callbacks: Sequence[Callback], only: Phase | None, held: ExitStack) -> Job:

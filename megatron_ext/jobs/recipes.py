@@ -1,18 +1,26 @@
 """Loads a recipe whole: with its pretrained model's shape, its run's history and its objectives' keys."""
 
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 from data_pipeline.errors import InputError, about
+from data_pipeline.hugging_face import ModelFolder
 
 from ..checkpoint.hugging_face import read_config
-from ..config.loading import load_tree, parse_recipe
-from ..config.merging import Tree, merge
+from ..config.loading import parse_recipe
+from ..config.merging import Tree, file_layers, find, merge, override_layer
 from ..config.model import TransformerConfig
 from ..config.recipe import Recipe
 from ..config.section import parse_section
-from ..runs.directory import RunDirectory
+from ..runs.directory import RunDirectory, read_recipe_file
 from ..runs.migrations import earlier_behaviour
+
+
+def load_tree(name: str, overrides: Sequence[str] = ()) -> Tree:
+    path = find(name)
+    base: Tree = {"run_dir": f"runs/{path.stem}"}
+    return reduce(merge, [*file_layers(path, read_recipe_file), override_layer(list(overrides))], base)
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -57,7 +65,7 @@ def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
 
 def _with_imported_shape(model: Tree, source: str) -> Tree:
     with about("model.init_from"):
-        shape = read_config(source).model_dump(mode="json", exclude={"vocab_size"})
+        shape = read_config(ModelFolder.locate(source)).model_dump(mode="json", exclude={"vocab_size"})
     given = {key: model[key] for key in shape if key in model}
     asked = parse_section(TransformerConfig, shape | given, "model").model_dump(mode="json")
     for key, value in shape.items():

@@ -119,18 +119,23 @@ def _stores(run: Run, teacher: Checkpoint | None, width: int) -> list[Store]:
             if settings.states_path:
                 folder = Path(settings.states_path) / str(number) / split
                 has_val = split == "val" and (folder / STATES_RECORD).exists()
-                if has_val and _record_in(folder)["rows"] != record["rows"]:
+                if has_val and _record_in(folder).get("rows") != record["rows"]:
                     folder = folder.with_name(f"val-{rows}")  # validation.rows may change in a run
             stores.append(Store(folder, number, split, rows, 2 * width * run.mixture.seq_len, record))
     return stores
 
 
 def _record_in(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / STATES_RECORD).read_bytes())
+    try:
+        return dict(json.loads((folder / STATES_RECORD).read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"teacher.states: {folder / STATES_RECORD} is damaged; remove its folder") from None
 
 
 def _check_record(store: Store) -> None:
     if not (store.folder / STATES_RECORD).exists():
+        if any(store.folder.glob("[!.]*")):
+            raise InputError(f"teacher.states_path: {store.folder} holds other files; choose another folder")
         return
     found = _record_in(store.folder)
     causes = {"teacher": "another teacher", "dataset": "other data", "rows": "other rows of the data"}

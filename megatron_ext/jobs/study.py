@@ -17,17 +17,18 @@ from data_pipeline.manifest import checksum
 
 from ..checkpoint.export import is_exported
 from ..checkpoint.store import newest_whole, waiting
-from ..config.loading import load_tree
 from ..config.merging import ALTERNATIVES, LENGTHS, Tree, merge
 from ..config.recipe import Recipe
 from ..config.section import Count, Section, Size, parse_section
 from ..monitoring.progress import say
+from ..objectives.registry import Registry
 from ..runs.directory import RunDirectory
 from ..runs.identity import FREE_KEYS
 from ..runs.migrations import is_from_0_3, without_earlier_behaviour
+from ..training.run import Run
 from .datasets import Pending, pending_data, with_data_path
 from .job import check_before_data, plan_job
-from .recipes import from_tree
+from .recipes import from_tree, load_tree
 from .teacher import needs_teacher, teacher_recipe
 
 MAX_RUNS = 10_000
@@ -66,6 +67,8 @@ class Study:
         if (checkpoint := newest_whole(folder, contents=False)[0]) is None or not checkpoint.finished:
             return False
         if recipe.run_dir in self.fixed_teachers:
+            if not pending_data(recipe):
+                Run.plan(with_data_path(recipe)).check_resumes(checkpoint)
             return True
         wrapped_up = (recipe.data.reverse or is_exported(checkpoint)) and not waiting(folder, recipe.evaluation)
         return wrapped_up and not pending_data(recipe) and plan_job(recipe, claimed=False).done  # which would pack it
@@ -83,7 +86,7 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
     runs: dict[str, tuple[Recipe, Recipe | None]] = {}
     begun = {_arm(file.parent.name): RunDirectory(file.parent) for file in Path(base.run_dir).glob("*/checkpoints")}
     old = next((run for run in begun.values() if run.exists and is_from_0_3(run.stored_keys())), None)
-    for label, changes in _points(sweep, list(base.objectives)):
+    for label, changes in _points(sweep, base):
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
@@ -108,8 +111,12 @@ def _arm(label: str) -> str:
     return re.sub(r"((^|-)unique(\d+|-all))?((^|-)seed\d+)?$", "", label)
 
 
-def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
-    variants = [_variant(name, changes, already_on) for name, changes in (sweep.objectives or {}).items()]
+def _points(sweep: Sweep, base: Recipe) -> list[tuple[str, Tree]]:
+    known = [PLAIN, *Registry(list(map(Path, base.plugins))).names]
+    variants = [
+        (name, _variant(name, changes, list(base.objectives), known))
+        for name, changes in (sweep.objectives or {}).items()
+    ]
     budgets = [(f"unique{tokens or '-all'}", {"data": {"unique_tokens": tokens}}) for tokens in sweep.unique_tokens]
     seeds = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
     axes: list[Any] = [axis for axis in (variants, budgets, seeds) if axis]
@@ -124,16 +131,24 @@ def _points(sweep: Sweep, already_on: list[str]) -> list[tuple[str, Tree]]:
     return points
 
 
-def _variant(name: str, changes: Any, already_on: list[str]) -> tuple[str, Tree]:
-    """Return a variant's name and changes. With none given, a name such as `a+b` means exactly those objectives."""
+def _variant(name: str, changes: Any, already_on: list[str], known: list[str]) -> Tree:
+    """Return a variant's changes. The name `a+b` means exactly those objectives, and `ntp-fast` starts from none."""
+    key = f"sweep.objectives.{name}"
     if not re.fullmatch(r"\w[^/\0]*", name) or name in ("data", "slurm", "teachers"):
         raise InputError(f"sweep.objectives: {name!r} cannot name a run's folder; rename it")
-    if changes in (None, ""):
-        named = {each.strip(): "" for each in name.split("+") if each.strip() != PLAIN}
-        return name, {"objectives": dict.fromkeys(already_on) | named}
-    if not isinstance(changes, dict):
-        raise InputError(f"sweep.objectives.{name}: it holds changes to the recipe, such as `objectives: {{...}}`")
-    return name, changes
+    if not isinstance(changes := changes or {}, dict) or not isinstance(changes.get("objectives") or {}, dict):
+        raise InputError(f"{key}: it holds changes to the recipe, such as `objectives: {{...}}`")
+    stem = name.partition("-")[0] if changes else name
+    named = {each.strip() for each in stem.split("+")}
+    if changes and not named <= set(known):
+        return changes
+    exact, named = stem == name, named - {PLAIN}
+    switches = dict.fromkeys(already_on if exact or not named else ()) | dict.fromkeys(named, "")
+    changes = changes | {"objectives": switches | merge({}, changes.get("objectives") or {}, "objectives")}
+    on = {each for each, keys in changes["objectives"].items() if keys is not None}
+    if not named <= on or (exact and on != named):
+        raise InputError(f"{key}: its objectives would be {' + '.join(sorted(on)) or PLAIN}; rename it")
+    return changes
 
 
 def _shared_teacher(student: Recipe, base: Recipe) -> Recipe:

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import TOKENIZER_FILES
 
+from ..checkpoint.export import tokenizer_of
 from ..checkpoint.store import Checkpoint
 from ..config.checks import check_tensor_split
 from ..config.model import TransformerConfig
@@ -52,7 +54,9 @@ def check_trained_teacher(teacher: Checkpoint, student: Run) -> None:
     if not about.reverse:
         hint = "name a reverse model, such as RUN/teacher or a run with data.reverse=true"
         raise InputError(f"teacher.path: {where} was trained left to right; {hint}")
-    if about.tokenizer != student.tokenizer:
+    ours = student.tokenizer
+    has_files = TOKENIZER_FILES[0] in teacher.record.files or teacher.run.tokenizer.exists()
+    if about.tokenizer != ours.vocabulary_hash or (has_files and tokenizer_of(teacher).fingerprint != ours.fingerprint):
         hint = "name one that shares the student's"
         raise InputError(f"teacher.path: {where} was trained with another tokenizer; {hint}")
     check_teacher_fits(about.model, student.recipe)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from ..config.model import LlamaConfig
-from ..config.section import Size
+from ..config.section import Few
 from ..model.batch import Batch
 from .base import Context, CrossEntropy, Drafter, Following, Loss, ObjectiveConfig, States, Term
 from .head import Head
@@ -15,7 +15,7 @@ class MultiToken(Drafter):
     """What the multi-token baselines share: one cross-entropy at each depth."""
 
     class Config(ObjectiveConfig):
-        horizon: Size = 1
+        horizon: Few = 1
 
         def products(self, model: LlamaConfig) -> float:
             return self.horizon * (model.layer_products + model.vocab_size * model.dim)

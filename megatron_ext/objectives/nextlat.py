@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.model import LlamaConfig
-from ..config.section import Amount, Size
+from ..config.section import Amount, Few, Width
 from ..model.batch import Batch, ahead
 from ..model.llama import rms_norm
 from ..parallel.layers import ColumnLinear, Linear, RowLinear
@@ -20,8 +20,8 @@ class NextLat(Drafter):
     reads = ("embedding",)
 
     class Config(ObjectiveConfig):
-        horizon: Size = 1
-        hidden: Size | None = None
+        horizon: Few = 1
+        hidden: Width | None = None
         lambda_h: Amount = 1.0
         lambda_kl: Amount = 1.0
 

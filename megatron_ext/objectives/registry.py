@@ -1,7 +1,10 @@
 """Finds objectives by name: ours, those of installed packages, and those in files that a recipe names."""
 
+import ast
 import importlib.util
+import inspect
 import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -72,6 +75,20 @@ def chosen_objectives(settings: Mapping[str, Any], plugins: Sequence[str] = ()) 
 
 def reads_teacher(objectives: ObjectiveSpecs) -> bool:
     return any("teacher" in kind.reads for kind, _ in objectives.values())
+
+
+def code_checksum(kind: type[Objective]) -> str:
+    """Hash a plug-in's code, with that of the user's modules that it imports from. Comments and layout do not count."""
+    own = [sys.modules[each.__module__] for each in kind.__mro__ if issubclass(each, Objective)]
+    own = [module for module in own if not module.__name__.startswith("megatron_ext.")]
+    used = [inspect.getmodule(value) for module in own for value in vars(module).values()]
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    files = {Path(str(module.__file__)) for module in own}
+    for module in used:
+        file = getattr(module, "__file__", None) or ""
+        if module and file.endswith(".py") and not file.startswith(tuple(libraries)):
+            files |= set() if module.__name__.startswith(("megatron_ext", "data_pipeline")) else {Path(file)}
+    return f"{seed_for(*sorted(ast.unparse(ast.parse(file.read_bytes())) for file in files)):x}"
 
 
 def _defined_in(file: Path) -> list[type[Objective]]:

@@ -9,9 +9,9 @@ import torch
 
 from data_pipeline.errors import InputError, about
 
-from ..config.merging import read_yaml
 from ..config.model import TransformerConfig
 from ..config.section import Amount, Positive, Section, Size, parse_section, suggest
+from ..config.yaml_files import read_yaml
 
 TABLES = Path(__file__).with_name("gpus")
 DEFAULT_GPU = "h100"

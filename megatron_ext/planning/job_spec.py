@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import ModelFolder
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.load.storage import is_remote
 from data_pipeline.manifest import MANIFEST
@@ -52,7 +53,7 @@ class JobSpec:
             found_vocabulary, found_length, rows = _data_sizes(recipe)
             vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
         if recipe.model.init_from:
-            vocab_size = read_config(recipe.model.init_from).vocab_size
+            vocab_size = read_config(ModelFolder.locate(recipe.model.init_from)).vocab_size
         check_row_length(recipe, seq_len)
         shape = (teacher.model if teacher else _teacher_shape(recipe)) if needs_teacher(recipe) else None
         model = recipe.model.sized(vocab_size)

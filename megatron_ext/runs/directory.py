@@ -1,5 +1,7 @@
 """Names everything in a run directory. docs/training.md lists it for users."""
 
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +11,18 @@ import filelock
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 
-from ..config.loading import to_yaml
-from ..config.merging import Tree, merge, read_tree
-from ..config.recipe import Recipe
+from ..config.loading import dump
+from ..config.merging import Tree, merge
+from ..config.recipe import CHECKPOINTS, Recipe, resolved
 from ..config.section import parse_section
+from ..config.yaml_files import read_tree
 from .migrations import earlier_behaviour
+from .moving import relocated
 
 RECORD = "checkpoint.json"  # in a checkpoint's folder
+STEP = "step-" + "[0-9]" * 8
+# Every release writes all of these, and a recipe that someone typed hardly ever has them all.
+SECTIONS = ("run_dir", "seed", "model", "data", "train", "optimizer", "parallel", "checkpoint", "plugins", "teacher")
 
 
 class RunDirectory:
@@ -23,7 +30,7 @@ class RunDirectory:
         self.path = path = Path(path)
         self.recipe_file, self.metrics = path / "recipe.yaml", path / "metrics.jsonl"
         self.tokenizer, self.data, self.slurm = path / "tokenizer", path / "data", path / "slurm"
-        self.checkpoints, self.export, self.scores = path / "checkpoints", path / "hf", path / "eval"
+        self.checkpoints, self.export, self.scores = path / CHECKPOINTS, path / "hf", path / "eval"
         self.wandb, self.profile = path / "wandb", path / "profile"
         self.saved_mark = path / ".saved"  # it has had a checkpoint
         self.stopped_mark = path / ".stopped"  # tells a batch script what srun's status cannot: that the ranks saved
@@ -31,9 +38,7 @@ class RunDirectory:
     @classmethod
     def containing(cls, path: Path) -> "RunDirectory":
         """Find the run of a checkpoint, or of a link to one. A run's link to checkpoints on another disk is kept."""
-        if cls(path).exists:
-            return cls(path)
-        return cls((path if path.parent.name == cls(path).checkpoints.name else path.resolve()).parent.parent)
+        return cls(path if cls(path).exists else resolved(path).parent.parent)
 
     @property
     def teacher(self) -> "RunDirectory":
@@ -41,7 +46,13 @@ class RunDirectory:
 
     @property
     def exists(self) -> bool:
-        return self.recipe_file.is_file()
+        """Say whether the folder holds a recipe that we wrote."""
+        text = b"\n" + self.recipe_file.read_bytes() if self.recipe_file.is_file() else b""
+        return all(f"\n{section}:".encode() in text for section in SECTIONS)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.exists and (self.metrics.exists() or bool(self.checkpoint_folders()))
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08}"
@@ -52,11 +63,12 @@ class RunDirectory:
 
     def checkpoint_folders(self) -> list[Path]:
         """List the checkpoint folders, oldest first. A folder gets such a name only when it is complete."""
-        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8))
+        return sorted(self.checkpoints.glob(STEP))
 
     def stored_keys(self) -> Tree:
-        """Read the run's recipe as the release that wrote it knew it."""
-        return read_tree(self.recipe_file, typed=True)
+        """Read the run's recipe as the release that wrote it knew it, with its paths following the run if it moved."""
+        stored = read_tree(self.recipe_file, typed=True)
+        return relocated(stored, resolved(self.path)) if self.has_begun else stored
 
     def recipe(self) -> Recipe:
         """Read the run's recipe. That needs neither its plug-ins nor the model that it started from."""
@@ -65,12 +77,23 @@ class RunDirectory:
 
     def write_recipe(self, recipe: Recipe) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        write_file(self.recipe_file, to_yaml(recipe).encode())
+        write_file(self.recipe_file, dump(recipe.model_dump(mode="json")).encode())
 
     def check_usable(self) -> None:
-        taken = any(path.exists() for path in (self.export, self.metrics, self.tokenizer)) or self.path.is_file()
-        if taken and not self.exists:
-            raise InputError(f"run_dir: {self.path} is no run, but has files that one would overwrite; choose another")
+        """Refuse a folder in which a run would overwrite files that are not a run's."""
+        if self.has_begun or (self.exists and self.recipe_file.read_text() == dump(self.stored_keys())):
+            return
+        ours = self.recipe_file, self.export, self.metrics, self.tokenizer
+        if taken := [self.path] if self.path.is_file() else [path for path in ours if os.path.lexists(path)]:
+            raise InputError(f"run_dir: {self.path} is no run, and one would overwrite {taken[0]}; choose another")
+
+    def set_aside_scores_after(self, step: int) -> None:
+        """Move away what was measured on later weights than a resumed run has, since those steps are taken again."""
+        later = [each for each in self.scores.glob(STEP) if each.name > self.checkpoint(step).name]
+        aside = self.scores / f"rolled-back-{time.time_ns()}"
+        for folder in later:
+            aside.mkdir(exist_ok=True)
+            folder.rename(aside / folder.name)
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -82,3 +105,9 @@ class RunDirectory:
             raise InputError(f"run_dir: another job is writing {self.path}; wait for it, or choose another") from None
         with held:
             yield
+
+
+def read_recipe_file(path: Path) -> Tree:
+    """Read a recipe's keys. A run's own recipe means the run that it lies in, wherever that was written."""
+    run, tree = RunDirectory(path.parent), read_tree(path)
+    return relocated(tree, resolved(run.path)) if path.name == run.recipe_file.name and run.has_begun else tree

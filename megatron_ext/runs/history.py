@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from data_pipeline.errors import InputError
 def read_history(file: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
     """Yield each step's line. The last line of a run that is going on may be half written, and is left out."""
     for number, text in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
-        if containing not in text:
-            continue
-        try:
-            line = json.loads(text)
-            line["step"] = int(line["step"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{file}, line {number}: it is damaged; remove the line") from None
-        yield line
+        if containing in text:
+            yield _parse(text, file, number)
+
+
+def _parse(text: bytes, file: Path, number: int) -> dict[str, Any]:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        line = json.loads(text)
+        numbers = all(value is None or isinstance(value, int | float) for value in line.values())
+        if numbers and isinstance(line["step"], int) and line["step"] > 0 and line["tokens"] > 0:
+            return line
+    raise InputError(f"{file}, line {number}: it is damaged; remove the line")
 
 
 def drop_steps_after(path: Path, step: int) -> None:
@@ -27,9 +31,11 @@ def drop_steps_after(path: Path, step: int) -> None:
     if path.exists():
         with path.open("r+b") as file:
             kept = 0
-            for line in file if step else ():
-                kept += len(line) * line.endswith(b"\n")
-                if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
+            for number, line in enumerate(file if step else (), 1):
+                if not line.endswith(b"\n") or (found := _parse(line, path, number)["step"]) > step:
+                    break
+                kept += len(line)
+                if found == step:
                     break
             file.truncate(kept)
 

@@ -8,6 +8,7 @@ from ..config.merging import flatten
 from ..config.recipe import Recipe
 from .migrations import added_keys
 
+IMPORTED = "model.init_from.weights"
 # A resumed run may change these.
 FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint"), True),
@@ -29,8 +30,13 @@ def experiment_of(recipe: Recipe, mixture: Mixture) -> dict[str, Any]:
 def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Describe, by key, how an experiment has changed. A key that was added since then counts with its old value."""
     before = added_keys(before["objectives"]) | before
-    return {
-        key: f"{key}: {'other data' if key == 'data.path' else f'{before[key]} -> {now[key]}'}"
-        for key in now
-        if key in before and before[key] != now[key]
-    }
+    changed = [key for key in now if key in before and before[key] != now[key]]
+    if IMPORTED in before and IMPORTED in now:  # the weights decide, and not where they lie
+        changed = [key for key in changed if key != "model.init_from"]
+    return {key: f"{key}: {_change(key, before[key], now[key])}" for key in changed}
+
+
+def _change(key: str, before: Any, now: Any) -> str:
+    if key.startswith("plugins."):
+        return "its code has changed"
+    return {"data.path": "other data", IMPORTED: "other weights"}.get(key, f"{before} -> {now}")

@@ -10,11 +10,9 @@ from data_pipeline.atomic import sync, write_file
 
 from ..checkpoint.export import FREQUENT
 from ..checkpoint.saving import CheckpointSaver, prune
-from ..config.recipe import Checkpointing, Evaluation
 from ..monitoring.progress import Progress, say, warn
 from ..monitoring.speed import SpeedMonitor
 from ..monitoring.wandb import WandbLogger
-from ..runs.directory import RunDirectory
 from ..runs.history import MetricsLogger
 from .loop import Callback
 from .run import Run
@@ -43,8 +41,8 @@ class MetricsCallback(Callback):
         directory, self.order = run.directory, run.order()
         directory.write_recipe(run.recipe)
         directory.tokenizer.mkdir(exist_ok=True)
-        frequent = json.dumps(run.mixture.commonest_tokens(FREQUENT_TOKENS)).encode()
-        for name, content in (run.mixture.sources[0].dataset.tokenizer().files() | {FREQUENT: frequent}).items():
+        frequent = [token for token in run.mixture.commonest_tokens(FREQUENT_TOKENS) if token < run.model.vocab_size]
+        for name, content in (run.tokenizer.files() | {FREQUENT: json.dumps(frequent).encode()}).items():
             write_file(directory.tokenizer / name, content)
         self.logger = MetricsLogger(directory.metrics, resumed_step)
         self.wandb = WandbLogger(run.recipe) if run.recipe.wandb.project else None
@@ -52,6 +50,7 @@ class MetricsCallback(Callback):
     def after_validation(self, trainer: Trainer, metrics: Metrics) -> None:
         for name, usage in trainer.run.mixture.usage(self.order, trainer.step).items():
             metrics |= {f"data/{name}/{key}": value for key, value in vars(usage).items()}
+        metrics |= {f"data/{source.name}/val_rows": len(source.val) for source in trainer.run.mixture.sources}
 
     def log(self, trainer: Trainer, metrics: Metrics) -> None:
         line = self.logger.log(metrics)
@@ -84,6 +83,11 @@ class ConsoleCallback(Callback):
         for source in run.mixture.sources:
             if source.train.block > 1 and (blocks := -(-len(source.train) // source.train.block)) < FEW_BLOCKS:
                 warn(f"the subset of {source.dataset.location} is just {blocks} stretches of it, so a poor sample")
+            if run.recipe.validation.rows and not source.val:
+                warn(
+                    f"the validation split of {source.dataset.location} is empty, so it gets no validation loss; "
+                    "prepare it with a higher val_fraction, or split long files with a separator"
+                )
 
     def on_start(self, trainer: Trainer) -> None:
         speed, split = trainer.speed, [len(layers) for layers in trainer.stage.split.student]
@@ -114,10 +118,11 @@ class ConsoleCallback(Callback):
 class CheckpointCallback(Callback):
     """Saves checkpoints in the background. It must come after any callback that stops the run."""
 
-    def __init__(self, run: RunDirectory, config: Checkpointing, evaluation: Evaluation) -> None:
-        self.run, self.every = run, config.every
-        prune_old = partial(prune, run, config, evaluation)
-        self.saver = CheckpointSaver(run, dist.get_rank(), dist.get_world_size(), prune_old)
+    def __init__(self, run: Run) -> None:
+        self.run, self.every, rank = run.directory, run.recipe.checkpoint.every, dist.get_rank()
+        prune_old = partial(prune, self.run, run.recipe.checkpoint, run.recipe.evaluation)
+        extras = {} if rank else run.tokenizer_files()
+        self.saver = CheckpointSaver(self.run, rank, dist.get_world_size(), extras, prune_old)
 
     def before_step(self, trainer: Trainer) -> None:
         self.saver.check()

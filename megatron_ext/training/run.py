@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.load.mixture import Mixture
 from data_pipeline.load.order import Order
+from data_pipeline.tokenizer import Tokenizer
 
 from ..checkpoint.pretrained import Imported, check_import
 from ..checkpoint.store import Checkpoint, RunDescription
@@ -17,9 +19,9 @@ from ..config.checks import check_row_length
 from ..config.model import LlamaConfig
 from ..config.recipe import Data, Recipe, Train
 from ..engine.spec import ModelSpec, dtype_of
-from ..objectives.registry import chosen_objectives
-from ..runs.directory import RunDirectory
-from ..runs.identity import differences, experiment_of
+from ..objectives.registry import BUILT_IN, chosen_objectives, code_checksum
+from ..runs.directory import RECORD, RunDirectory
+from ..runs.identity import IMPORTED, differences, experiment_of
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Run:
     model: LlamaConfig
     last_step: int
     imported: Imported | None
+    plugins: dict[str, str]  # the checksum of each plug-in's code
 
     @classmethod
     def plan(cls, recipe: Recipe) -> "Run":
@@ -43,15 +46,26 @@ class Run:
         imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
         steps = count_steps(recipe.train, mixture.seq_len, mixture.rows)
-        return cls(recipe, mixture, recipe.model.sized(vocab_size), steps, imported)
+        chosen = chosen_objectives(recipe.objectives, recipe.plugins)
+        plugins = {name: code_checksum(kind) for name, (kind, _) in chosen.items() if kind not in BUILT_IN}
+        return cls(recipe, mixture, recipe.model.sized(vocab_size), steps, imported, plugins)
 
     @property
     def directory(self) -> RunDirectory:
         return RunDirectory(self.recipe.run_dir)
 
     @property
-    def tokenizer(self) -> str:
-        return self.mixture.sources[0].dataset.manifest.tokenizer.fingerprint
+    def tokenizer(self) -> Tokenizer:
+        return self.mixture.sources[0].dataset.tokenizer()
+
+    @property
+    def trains_backbone(self) -> bool:
+        return bool(self.last_step) and not self.recipe.model.frozen
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Return the files that go into each checkpoint, and from there into the export."""
+        ours = self.tokenizer
+        return self.imported.tokenizer_files(ours, self.trains_backbone) if self.imported else ours.files()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,29 +79,45 @@ class Run:
         return self.mixture.order(self.recipe.train.global_batch, self.recipe.seed, self.recipe.train.skip_batches)
 
     def experiment(self) -> dict[str, Any]:
-        return experiment_of(self.recipe, self.mixture)
+        contents = {f"plugins.{name}": code for name, code in self.plugins.items()}
+        contents |= {IMPORTED: self.imported.weights} if self.imported and self.imported.weights else {}
+        return experiment_of(self.recipe, self.mixture) | contents
 
-    def description(self, teacher: Checkpoint | None) -> RunDescription:
-        untrained_import = self.imported if self.recipe.model.frozen or not self.last_step else None
+    def description(self, teacher: Checkpoint | None, parent: tuple[int, str] | None) -> RunDescription:
+        untrained_import = None if self.trains_backbone else self.imported
         return RunDescription(
             model=self.model,
             seq_len=max(self.mixture.seq_len, self.imported.context if self.imported else 0),
-            tokenizer=self.tokenizer,
+            tokenizer=self.mixture.sources[0].dataset.manifest.tokenizer.fingerprint,
             reverse=self.recipe.data.reverse,
             last_step=self.last_step,
             export_dtype=untrained_import.dtype if untrained_import else str(self.dtype).removeprefix("torch."),
-            adds_bos=untrained_import.adds_bos if untrained_import else True,
             objectives=self.recipe.objectives,
             teacher=teacher.id if teacher else None,
             experiment=self.experiment(),
+            parent=parent,
         )
 
     def check_resumes(self, checkpoint: Checkpoint) -> None:
-        if changes := differences(checkpoint.record.run.experiment, self.experiment()):
+        changes = differences(checkpoint.record.run.experiment, self.experiment())
+        if "branch_from" in changes and self._has_parent(checkpoint.record.run.parent):
+            del changes["branch_from"]
+        if changes:
             raise InputError(
                 f"{'; '.join(changes.values())}; that changes the experiment in {self.directory.path}, "
                 "so undo it or use a new run_dir"
             )
+
+    def _has_parent(self, parent: tuple[int, str] | None) -> bool:
+        """Say whether `branch_from` is where the parent has moved. It may have pruned that checkpoint since."""
+        if not self.recipe.branch_from:
+            return False
+        path = Path(self.recipe.branch_from)
+        run = RunDirectory.containing(path)
+        folder = run.checkpoint(parent[0]) if parent and run.path == path else path
+        if not (folder / RECORD).exists():
+            return run.exists
+        return parent is None or Checkpoint.open(folder).id == parent[1]
 
 
 def open_mixture(data: Data, validation_rows: int) -> Mixture:

@@ -68,7 +68,7 @@ class Trainer:
         recipe, self.run, self.step = run.recipe, run, resume.record.step if resume else 0
         self.stop_reason = ""  # a callback sets it, on every rank in the same step
         self.mesh = mesh = Mesh.create(recipe.parallel, device)
-        self.description = run.description(teacher)
+        self.description = run.description(teacher, resume.record.run.parent if resume else None)
         shape, layout = teacher.record.run.model if teacher else None, recipe.parallel
         self.spec = spec = model_spec(recipe, run.model, run.mixture.seq_len, shape)
         if recipe.train.precision == "fp8":

@@ -67,6 +67,7 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(tmp_path, text_data, monkey
     stored, metadata = run.stored_keys(), json.loads((file := run.checkpoint(2) / "checkpoint.json").read_text())
     del stored["optimizer"]["weight_decay"], stored["objectives"]["mtp"]["weight"]
     del metadata["run"]["experiment"]["optimizer.weight_decay"], metadata["run"]["experiment"]["objectives.mtp.weight"]
+    del metadata["xxh64"]
     run.recipe_file.write_text(yaml.safe_dump(stored))
     file.write_text(json.dumps(metadata))
 

@@ -1,12 +1,21 @@
 """Models in and out of Hugging Face's format."""
 
 import json
+import shutil
 
 import pytest
+import sentencepiece
 import torch
-from harness import Job, assert_close, on_ranks, save_jsonl, train, trainer_for
+from harness import Job, assert_close, on_ranks, save_jsonl, train, trainer_for, words
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    GPT2Config,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
@@ -14,6 +23,7 @@ from data_pipeline.prepare.preparation import Preparation
 from data_pipeline.rows import Row, expand
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.store import Checkpoint
+from megatron_ext.eval.generation import Decoder
 from megatron_ext.objectives.accumulator import LossAccumulator
 
 
@@ -114,6 +124,7 @@ def test_what_cannot_be_imported_is_refused_by_name(tmp_path, source, row_data):
         "bias": {"attention_bias": True},
         "yarn": {"rope_scaling": {"rope_type": "yarn"}},
         "bare": {},
+        "window": {"sliding_window": 8},
     }.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config | change))
@@ -121,6 +132,7 @@ def test_what_cannot_be_imported_is_refused_by_name(tmp_path, source, row_data):
         (tmp_path / "gpt2", r"another architecture \(gpt2\)"),
         (tmp_path / "bias", "attention_bias=True"),
         (tmp_path / "yarn", "scales RoPE by 'yarn'"),
+        (tmp_path / "window", "sliding_window=8, which a plain Llama lacks"),
         (tmp_path / "bare", "no whole set of safetensors"),
         (f"{source} model.dim=32", "model.dim: .* has 24, not 32"),
     ]:
@@ -142,3 +154,39 @@ def test_smollm2_gives_its_logits_at_tp3_pp2_and_exports_bit_for_bit(tmp_path, s
     ours, theirs = load_file(job.folder / "hf" / "model.safetensors"), load_file(smollm / "model.safetensors")
     assert ours.keys() == theirs.keys()
     assert all(ours[name].view(torch.uint8).equal(weight.view(torch.uint8)) for name, weight in theirs.items())
+
+
+def test_a_chat_model_saved_by_transformers_5_goes_back_whole(tmp_path, source, tokenizer, row_data):
+    chat = shutil.copytree(source, tmp_path / "chat")
+    backend = json.loads(tokenizer.backend.to_str()) | {"post_processor": None}
+    config = {"tokenizer_class": "TokenizersBackend", "backend": "tokenizers", "extra_special_tokens": ["<unk>"]}
+    for name, fields in {
+        "tokenizer.json": backend,
+        "tokenizer_config.json": config | {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"},
+        "generation_config.json": {"eos_token_id": [2, 9], "temperature": 0.6, "do_sample": True},
+    }.items():
+        (chat / name).write_text(json.dumps(fields))
+    (chat / "chat_template.jinja").write_text("<s>{{ messages[0].content }}</s>")
+    frozen = Job(tmp_path / "frozen", row_data, f"model.init_from={chat} objectives.mtp=on model.frozen=true")
+    train(frozen, tuned := frozen.but("model.frozen=false", tmp_path / "tuned"))
+    for job, start in ((frozen, []), (tuned, [tokenizer.bos])):
+        exported, (ids,) = AutoTokenizer.from_pretrained(job.folder / "hf"), tokenizer.encode(["a row"])
+        assert exported.apply_chat_template([{"content": "a row"}]) == [tokenizer.bos, *ids, tokenizer.eos]
+        assert exported.pad_token == "<unk>" and exported("a row").input_ids == start + ids
+        generation = GenerationConfig.from_pretrained(job.folder / "hf")
+        assert (generation.eos_token_id, generation.temperature) == ([2, 9], 0.6)
+        assert Decoder(job.folder).source.eos == {2, 9}
+
+    moved = chat.rename(tmp_path / "moved")
+    assert frozen.but(f"model.init_from={moved}").plan().done
+    file = next(moved.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(InputError, match="other weights"):
+        frozen.but(f"model.init_from={moved}").plan()
+
+
+def test_the_sentencepiece_model_that_llama_cpp_reads_gives_our_ids(teacher_run, tokenizer):
+    theirs = sentencepiece.SentencePieceProcessor(str(teacher_run / "hf/tokenizer.model"))
+    texts = [*words(50, seed=3), "  two  spaces\r\n\t🙂"]
+    assert theirs.encode(texts) == tokenizer.encode(texts)
+    assert json.loads((teacher_run / "hf/tokenizer_config.json").read_text())["add_prefix_space"] is False

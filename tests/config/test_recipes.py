@@ -1,6 +1,9 @@
 import math
+import resource
 
+import psutil
 import pytest
+from harness import on_ranks
 
 from data_pipeline.errors import InputError
 from megatron_ext.config.merging import shipped
@@ -136,3 +139,23 @@ def test_learning_rates(schedule, expected):
 def test_switching_an_objective_on_keeps_its_settings():
     assert load_recipe("1.3b-nextlat", ["objectives.nextlat=on"]).objectives["nextlat"]["horizon"] == 2
     assert not load_recipe("1.3b-nextlat", ["objectives.nextlat=False"]).objectives
+
+
+def test_input_past_a_limit_is_refused_in_little_memory_and_time(tmp_path):
+    aliases = "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12))
+    texts = {"aliases": f"a0: &a0 x\n{aliases}", "cycle": "a: &a [*a]", "deep": "[" * 9999, "long": "#" * 5_000_000}
+    texts |= {f"chain{n}": f"extends: chain{n + 1}.yaml" for n in range(2000)}
+    for name, text in texts.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    cases = [(f"{tmp_path}/{name}.yaml", []) for name in list(texts)[:5]]
+    keys = "model.dim", "model.layers", "model.ffn_dim", "parallel.dp", "train.global_batch", "objectives.mtp.horizon"
+    cases += [("tiny", [f"{key}=1e9"]) for key in keys]
+    on_ranks(1, _refuse_under_a_cap, cases)
+
+
+def _refuse_under_a_cap(cases):
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (200 << 20),) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+    for case in cases:
+        with pytest.raises(InputError, match=r"over the limit|less than or equal to"):
+            load_recipe(*case)

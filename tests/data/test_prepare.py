@@ -21,7 +21,8 @@ from data_pipeline.tokenizer import Tokenizer
 
 
 def contents(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    files = [file for file in folder.rglob("*") if file.is_file() and file.name != "origin.json"]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 def preparation(source, tokenizer_dir, out, val_fraction=0.1, workers=1):
@@ -204,3 +205,14 @@ def test_a_merge_with_fewer_sources_and_a_folder_of_the_users_are_refused(tmp_pa
     (tmp_path / "mine" / "unfinished" / "novel.txt").touch()
     with pytest.raises(InputError, match="already exists and is not empty"):
         Preparation(sources, str(tokenizer_dir), 16, tmp_path / "mine")
+
+
+def test_lone_surrogates_and_documents_that_the_tokenizer_alters_are_counted(tmp_path, tokenizer, capsys):
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.normalizer = tokenizers.normalizers.Replace("rare", "odd")
+    Tokenizer(backend, tokenizer.bos, tokenizer.eos).save(tmp_path / "tokenizer")
+    corpus = save_jsonl(tmp_path / "in.jsonl", ["cut \ud83d", "rare", "so rare", "🙂"])
+    preparation(corpus, tmp_path / "tokenizer", tmp_path / "out", 0).run()
+    assert list(Dataset.open(str(tmp_path / "out")).documents()) == ["cut \ufffd", "odd", "so odd", "🙂"]
+    said = capsys.readouterr().err
+    assert "1 of 4 documents held half" in said and "alters 2 of 4" in said and tokenizer.lossless

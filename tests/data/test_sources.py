@@ -1,13 +1,16 @@
 """Files as people save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow.parquet
 import pytest
 
+from data_pipeline import compression
 from data_pipeline.errors import InputError
 from data_pipeline.prepare import formats
 from data_pipeline.prepare.formats import ReadOptions
@@ -32,6 +35,12 @@ def zstd(content):
     return pyarrow.compress(content, "zstd", asbytes=True)
 
 
+def zstd_with_a_long_window(content):
+    """As `zstd --long=31` writes from a pipe."""
+    packer = compression.zstd.ZstdCompressor(options={compression.zstd.CompressionParameter.window_log: 31})
+    return packer.compress(content) + packer.flush()
+
+
 def read(*sources, **options):
     units = find_units([str(source) for source in sources], ReadOptions(**options))
     return [text for unit in units for text in unit.documents() if text]
@@ -51,6 +60,13 @@ SAME = {
     "columns.ndjson": "".join(json.dumps({f"extra{n}": [n], "text": text}) + "\n" for n, text in enumerate(TEXTS)),
     "données [1]/é.json.gz": gzip.compress(JSONL.encode()),
     "two frames.jsonl.zst": zstd(JSONL[:40].encode()) + zstd(JSONL[40:].encode()),
+    "AA/wiki_00": JSONL,
+    "AA/wiki_00.bz2": bz2.compress(JSONL.encode()),
+    "misnamed.jsonl": gzip.compress(JSONL.encode()),
+    "padded.jsonl.xz": lzma.compress(JSONL[:40].encode()) + bytes(4) + lzma.compress(JSONL[40:].encode()),
+    "old.jsonl.lzma": lzma.compress(JSONL.encode(), lzma.FORMAT_ALONE),
+    "pzstd.jsonl.zst": b"P*M\x18\4\0\0\0size" + zstd(JSONL.encode()),
+    "long.jsonl.zst": zstd_with_a_long_window(JSONL.encode()),
     "clean.csv": table([["text"], *([text] for text in TEXTS)]),
     "excel.csv": BOM + table([[], ["id", " text", ""], *([n, text, ""] for n, text in enumerate(TEXTS)), ["", "", ""]]),
     "tabs.tsv": table([["text", "id"], *([text, 1] for text in TEXTS)], delimiter="\t"),
@@ -68,11 +84,12 @@ BROKEN = {
     "column.jsonl": ('{"text": "a"}\n\n{"body": "b"}', r"line 3: no column 'text', only \['body'\]"),
     "number.jsonl": ('{"text": 3}', "line 1: column 'text' holds a value of type int"),
     "array.json": ('[{"text": "a"}]', "line 1: expected an object"),
-    "surrogate.jsonl": (r'{"text": "\ud83d"}', "line 1: .* surrogate"),
     "latin.txt": ("café".encode("latin-1"), "is not UTF-8"),
     "wide.txt": ("abc".encode("utf-16-le"), "is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "cannot be read"),
     "cut.jsonl.zst": (zstd(JSONL.encode() * 9000)[:-20], "cannot be read"),
+    "second.jsonl.xz": (lzma.compress(JSONL.encode()) + b"!" + lzma.compress(JSONL.encode())[1:], "cannot be read"),
+    "wiki_00": ('{"body": "a"}\n{"body": "b"}', "no column 'text'"),
     "semicolons.csv": ("id;text\n1;a", "first row, 'id;text', is no header"),
     "comma.csv": ("text\none, two", "line 2: 2 cells under a header of 1"),
     "quote.csv": ('text\n"one\ntwo', "line 3: unexpected end of data"),
@@ -171,3 +188,20 @@ def test_text_that_would_be_lost_is_refused(tmp_path):
 def test_a_hub_datasets_text_is_not_reinterpreted(tmp_path):
     (tmp_path / "train.csv").write_text("text\nNA\nnull\n2020-01-02\n")
     assert documents_in(f"hf:{tmp_path}") == ["NA", "null", "2020-01-02"]
+
+
+def test_a_saved_dataset_is_read_by_its_split_and_without_its_caches(tmp_path):
+    import datasets
+
+    splits = {"train": datasets.Dataset.from_dict({"text": TEXTS}), "test": datasets.Dataset.from_dict({"text": ["a"]})}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path, num_shards={"train": 3})
+    save(tmp_path / "train/cache-0.arrow", "no rows of its own")
+    assert read(tmp_path) == read(tmp_path / "train") == TEXTS and read(tmp_path, hub_split="test") == ["a"]
+
+
+def test_a_loop_of_links_is_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / name).symlink_to(tmp_path)
+    for source in (tmp_path, tmp_path / "**/*.txt"):
+        with pytest.raises(InputError, match="is the same folder as"):
+            read(source)

@@ -59,7 +59,7 @@ def test_an_existing_sentencepiece_model_keeps_its_ids(tmp_path, options):
     texts = [*words(50, seed=1), "  the  model ", "the ﬁ 🙂🙂\trow", "a<sep>row and <sep> the <s>"]
     assert ours.encode(texts) == theirs.encode(texts)
     assert ours.bos == (ours.eos if "bos_id" in options else theirs.bos_id())
-    assert ours.lossless == ("byte_fallback" in options)
+    assert bool(ours.altered(texts, ours.encode(texts))) == ("byte_fallback" not in options)
 
 
 def test_a_hugging_face_tokenizer_keeps_its_ids_and_special_spellings_stay_text(tmp_path, smollm):

@@ -273,3 +273,36 @@ def test_chosen_checkpoints_wait_for_their_scores_which_reach_the_run_and_wandb(
     assert [score.step for score in scores_in(tmp_path / "eval")] == [2, 4, 5, 6]
     assert [folder.name[-1] for folder in RunDirectory(tmp_path).checkpoint_folders()] == ["5", "6"]
     assert [sorted(steps) for steps in wandb_history(tmp_path, "eval/step").values()] == [[2, 4, 5, 6]]
+
+
+def test_cut_prompts_are_counted_and_an_answer_past_the_context_is_scored(tmp_path, run, capsys):
+    long = "every token " * 60
+    records = [
+        {"question": each, "choices": ["a", other], "answer": 0} for each, other in [(long, "b"), ("a", long), "ab"]
+    ]
+    own = task_folder(tmp_path / "tasks", CHOICE, save(tmp_path / "choice.jsonl", records))
+    assert "prompts cut" in command("eval", run, "--tasks", "choice", "--include-path", own)
+    assert "2 prompts of choice lose their start" in capsys.readouterr().err
+    assert "lose their start" in command("report", run, "--out", tmp_path / "report.html")
+
+
+def test_a_folder_is_scored_as_its_own_library_reads_it_but_without_its_way_of_sampling(tmp_path, run):
+    from lm_eval.api.instance import Instance
+
+    from megatron_ext.eval.benchmarks.backends import language_model
+
+    def outputs(folder):
+        with Model.named(str(folder)).exported() as view, language_model(view, Evaluation()) as lm:
+            asked = Instance("generate_until", {}, ("the", {"until": ["#"], "max_gen_toks": 20}), 0)
+            return lm.loglikelihood([Instance("loglikelihood", {}, ("a row", " of"), 0)]), lm.generate_until([asked])
+
+    (other := shutil.copytree(run / "hf", tmp_path / "other")).joinpath("foresight.json").unlink()
+    config = json.loads((other / "config.json").read_text())
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    (other / "config.json").write_text(json.dumps(config))
+    (other / "generation_config.json").write_text('{"repetition_penalty": 0.01, "num_beams": 3}')
+    assert outputs(other) == outputs(run)
+    for change, message in [({"num_hidden_layers": 5}, "has no tensor"), ({"num_hidden_layers": 3}, "has no place")]:
+        (other / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(InputError, match=message):
+            outputs(other)

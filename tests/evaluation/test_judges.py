@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from data_pipeline.errors import InputError
 from megatron_ext.eval.benchmarks.problems import PROBLEM_SETS
 from megatron_ext.eval.benchmarks.sampling import verdicts
 from megatron_ext.eval.benchmarks.sandbox import Sandbox
@@ -74,3 +75,21 @@ def test_maths_answers_are_compared_by_value():
     ]
     texts = ["#### 1200\n7", "It is $1,200.00.", "1200 less 1\n#### 1199", "none"]
     assert [gsm8k({"answer": "#### 1,200"}, text)[0] for text in texts] == [True, True, False, False]
+
+
+def test_a_sandbox_that_fails_to_start_is_an_error_and_no_wrong_answer(sandbox, monkeypatch):
+    monkeypatch.setattr("sys.executable", "/nonexistent/python")
+    with pytest.raises(InputError, match="the sandbox cannot start"):
+        sandbox.passes("pass")
+
+
+def test_humaneval_plus_32_accepts_a_root_and_nothing_else(sandbox):
+    """Its check, as the hub's copy has it."""
+    test = "def _poly(xs, x): return xs[0] + xs[1] * x\ndef check(candidate):\n    inp = [[1, 2]]\n"
+    doc = {
+        "prompt": "def f(xs):\n",
+        "entry_point": "f",
+        "test": test + "    assert _poly(*candidate(*inp), inp) <= 0.0001",
+    }
+    judged = verdicts(PROBLEM_SETS["humaneval_plus"], [(doc, f"    return {x}") for x in (-0.5, -9)], sandbox)
+    assert [passed for passed, _ in judged] == [True, False]

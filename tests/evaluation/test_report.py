@@ -16,7 +16,8 @@ from harness import Job, command, train
 from data_pipeline.errors import InputError
 from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.eval.report import drawing, tables
-from megatron_ext.eval.report.runs import Record, find_records, group_records
+from megatron_ext.eval.report.groups import group_records
+from megatron_ext.eval.report.runs import Record, find_records
 from megatron_ext.eval.report.tables import paired_interval
 from megatron_ext.eval.scores import Items, Score
 
@@ -158,3 +159,17 @@ def test_long_labels_leave_the_plot_its_height(monkeypatch):
         for label in ("ntp", "optimizer.lr=0.003, " * 20)
     )
     assert long == pytest.approx(short, rel=0.15)
+
+
+def test_a_lengthened_run_and_one_on_other_validation_rows_are_not_compared_with_the_rest(tmp_path, text_data):
+    ntp = Job(tmp_path / "ntp", text_data, "optimizer.schedule=cosine train.steps=3 validation.rows=4 model.layers=1")
+    fresh, longer, wider = (ntp.but("objectives.mtp=on", tmp_path / name) for name in ("fresh", "longer", "wider"))
+    train(ntp, fresh, longer.but("train.steps=2"), longer, wider.but("validation.rows=8"))
+
+    def differences(job):
+        found = tables.results(group_records(find_records([ntp.folder, job.folder])))
+        return [cell for table in found[1:] for cell in table.rows[0][1:] if cell]
+
+    assert differences(fresh) and not differences(longer) and not differences(wider)
+    printed = command("report", tmp_path, "--out", tmp_path / "report.html")
+    assert "was lengthened or branched" in printed and "validated on different rows" in printed

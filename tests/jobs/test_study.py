@@ -95,3 +95,13 @@ def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
         (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
     }
     assert found <= ({(0.25, 500)} if re.match(r"quickstart|[38]b-nextlat", name) else {(1, 0)})
+
+
+def test_an_arm_has_the_objectives_that_its_name_says(tmp_path, text_data):
+    def arms(*changes):
+        job = Job(tmp_path, text_data, " ".join(["objectives.jtp=on", *(f"sweep.objectives.{c}" for c in changes)]))
+        return [list(recipe.objectives) for recipe, _ in runs_of(job)]
+
+    assert arms("ntp.seed=1", "ntp-fast.seed=1", "mtp.seed=1", "slow.seed=1") == [[], [], ["mtp"], ["jtp"]]
+    with pytest.raises(InputError, match="its objectives would be mtp; rename it"):
+        arms("ntp.objectives.mtp=on")
