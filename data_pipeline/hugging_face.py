@@ -28,11 +28,12 @@ LLAMA_FIELDS = {
     *("hidden_size", "hidden_act", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("rms_norm_eps", "rope_theta", "rope_scaling", "max_position_embeddings", "tie_word_embeddings"),
     *("attention_bias", "mlp_bias", "attention_dropout", "output_attentions", "output_hidden_states"),
+    "attn_implementation",
 }
 # Configs are full of tools' notes. A field that is named like this describes the network.
 NETWORK_FIELD = re.compile(
-    "rope|rotary|window|attention|attn|layer|norm|scal|multipl|softcap|logit|bias|expert|head|embed|causal|mlp|hidden"
-    "|clip|alibi|residual|auto_map"
+    "rope|rotary|window|attention|attn|layer|norm|scal|mult|softcap|logit|bias|expert|head|embed|causal|mlp|hidden"
+    "|clip|alibi|residual|parallel_|mup|auto_map"
 )
 
 
@@ -64,14 +65,12 @@ class ModelFolder:
         """Return the model's config in the spelling of transformers 4, which would ignore `rope_parameters`."""
         if not (fields := self.read(CONFIG)):
             raise InputError(f"{self.path} has no readable {CONFIG}; name a Hugging Face model")
-        if rope := fields.pop("rope_parameters", None):
+        newer = fields.pop("rope_parameters", None)
+        if rope := fields.get("rope_scaling") or newer:  # where there are both, transformers 5 chooses so too
             if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
-                raise InputError(f"{self.path} has rope_parameters for each kind of layer, which are not supported")
+                raise InputError(f"{self.path} has RoPE settings that are not supported: {str(rope)[:100]}")
             fields |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-            if not fields.get("rope_scaling"):  # where there are both, transformers 5 takes this one too
-                fields["rope_scaling"] = (
-                    None if rope.get("rope_type", rope.get("type", "default")) == "default" else rope
-                )
+            fields["rope_scaling"] = None if rope.get("rope_type", rope.get("type", "default")) == "default" else rope
         if fields.get("model_type") == "llama":
             self._refuse_unknown(fields)
         return fields

@@ -21,6 +21,7 @@ MAX_DOCUMENT = 50_000_000  # characters; War and Peace has 3.2 million
 MAX_LINE = 7 * MAX_DOCUMENT  # JSON may spell a character as six, and a line holds other columns too
 FileFormat = Literal["text", "jsonl", "csv", "csv-semicolon", "tsv", "tsv-plain", "parquet", "arrow"]
 SNIFFED = 16  # characters
+OBJECT = re.compile(r'\{ *"')
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".jl", ".json")
 SUFFIXES = dict.fromkeys(JSONL_SUFFIXES, "jsonl") | {f".{name}": name for name in ("parquet", "arrow", "csv", "tsv")}
 DELIMITERS = {"csv": ",", "csv-semicolon": ";", "tsv": "\t", "tsv-plain": "\t"}
@@ -56,9 +57,9 @@ def format_of(path: Path, options: ReadOptions) -> str:
     if (kind := format_by_name(path, options)) != "text" or options.format or options.separator:
         return kind
     with suppress(ValueError, RecursionError, *UNREADABLE), open_text(path) as file:
-        if (start := file.read(SNIFFED).lstrip()).startswith('{"'):
+        if OBJECT.match(start := file.read(SNIFFED).lstrip()):
             first, _, rest = (start + file.readline(MAX_LINE)).partition("\n")
-            if options.column in json.loads(first) or (rest + file.read(2)).startswith('{"'):
+            if options.column in json.loads(first) or OBJECT.match(rest + file.read(SNIFFED)):
                 return "jsonl"
     return kind
 

@@ -21,7 +21,7 @@ class SourceFile(BaseModel):
 
     @classmethod
     def of(cls, path: Path) -> "SourceFile":
-        return cls(path=str(path), stamp=stamp(path), xxh64=file_checksum(path))
+        return cls(path=str(path.absolute()), stamp=stamp(path), xxh64=file_checksum(path))
 
 
 class Origin(BaseModel):
@@ -48,7 +48,9 @@ class Origin(BaseModel):
             if before[key] != value:
                 return f"{key.removeprefix('hub_')}: {before[key]!r} -> {value!r}"
         found = [local_files(each, options, dataset) for each in sources if not each.startswith(HUB_PREFIX)]
-        paths = [path for each in found for path in each]
+        paths = [path.absolute() for each in found for path in each]
+        if list(sources) == self.sources and not all(found):  # deleted, or named from another working directory
+            paths = [Path(each.path) for each in self.files if Path(each.path).exists()]
         if list(sources) == self.sources:
             return self._edit(dataset, paths, complete=all(found))
         hub = [[each.startswith(HUB_PREFIX) and each for each in names] for names in (self.sources, sources)]
@@ -62,8 +64,7 @@ class Origin(BaseModel):
             return f"the sources have {len(paths):,} files, not {len(self.files):,}; see {example}"
         current = []
         for number, path in enumerate(paths):
-            if (before := self.files[number] if complete else known.get(str(path))) is None:
-                return f"{path} is new"
+            before = self.files[number] if complete else known[str(path)]
             if stamp(path)[0] != before.stamp[0]:
                 return f"{path} has changed"
             current.append(

@@ -97,6 +97,9 @@ def describe(units: Sequence[Unit]) -> str:
     summary = f"Files: {', '.join(f'{count:,} {kind}' for kind, count in kinds.items())}."
     if units[0].options.separator and not kinds["as text"]:
         summary += " The separator has no effect, since no local file is plain text."
+    chooses = units[0].options.hub_config or units[0].options.hub_split != ReadOptions.hub_split
+    if chooses and not (kinds["from the hub"] or kinds["as arrow"]):
+        summary += " The config and the split have no effect, since no source is a hub dataset or a saved one."
     return summary
 
 

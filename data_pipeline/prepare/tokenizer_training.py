@@ -24,6 +24,8 @@ def train_tokenizer(units: Sequence[Unit], vocab_size: int, out: Path, sample: i
     """Train BPE on about `sample` characters, shared evenly among the units, and save it to `out`."""
     if vocab_size <= RESERVED:
         raise InputError(f"a vocabulary of {vocab_size} is too small: bytes and special tokens alone take {RESERVED}")
+    if vocab_size > 1 << 20:
+        raise InputError(f"a vocabulary of {vocab_size:,} is over the limit of {1 << 20:,}")
     with new_folder(out) as draft:
         # Read first: sentencepiece would swallow the reader's errors.
         sentences = [sentence for unit in units for sentence in _sentences(unit, sample // len(units))]

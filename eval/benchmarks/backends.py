@@ -18,7 +18,7 @@ from lm_eval.api.registry import get_model
 
 from data_pipeline.errors import InputError
 from data_pipeline.processes import become_child_of
-from megatron_ext.checkpoint.export import ABOUT
+from megatron_ext.checkpoint.export import About
 from megatron_ext.config.recipe import Evaluation
 from megatron_ext.launch.devices import chosen_devices
 
@@ -59,7 +59,9 @@ def _load(backend: str, arguments: dict[str, Any]) -> Any:
         def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
             """The harness adds a BOS itself. A second would be a target, as it never was for us."""
             ours = copy(self)
-            if (Path(arguments["pretrained"]) / ABOUT).exists():
+            about = About.read(Path(arguments["pretrained"]))
+            # An import that was not trained scores as its source does. Our own exports split special tokens.
+            if about and (not about.untrained_import or self.tokenizer.split_special_tokens):
                 ours.add_bos_token = False
             return super(Model, ours).loglikelihood_rolling(requests, disable_tqdm)
 

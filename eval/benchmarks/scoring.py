@@ -39,7 +39,7 @@ from .tasks import Benchmark, load_benchmarks, sampled_names
 VLLM_CHUNK_SIZE = 1024  # samples; vLLM batches them itself
 AUTO_CHUNK_SIZE = 64
 HARNESS_NEW_TOKENS = 256
-# Part of a score's name, and raised when a release mends what could move a result, so that none is reused.
+# Part of a score's settings, and raised when a release mends what could move a result, so that none is reused.
 REVISION = 2
 HEADLINES = ("acc_norm", "acc", "exact_match", "word_perplexity")  # the first that a task has
 
@@ -79,13 +79,14 @@ def evaluate_model(
             for temperature in (settings.temperatures or [0.8]) if benchmark.problems else [0.0]:
                 # More problems or more samples extend the saved samples.
                 shared, whole = _choices(benchmark, settings, temperature, precision_on(devices))
-                folder = home / _name(benchmark, model, whole | {"revision": REVISION})
+                folder = home / _name(benchmark, model, whole := whole | {"revision": REVISION})
                 if (folder / SCORE).exists():
                     print(f"{benchmark.name} is already done for {model.name}, in {folder}", flush=True)
                     score = Score.read(folder / SCORE)
                 else:
                     if benchmark.problems:
-                        revision = {} if model.checkpoint else {"revision": REVISION}  # ours were sampled rightly
+                        sound = model.checkpoint and not settings.max_new_tokens  # then earlier samples still hold
+                        revision = {} if sound else {"revision": REVISION}
                         file = home / _name(benchmark, model, shared | revision) / GENERATIONS
                         batch = settings.batch_size if isinstance(settings.batch_size, int) else AUTO_CHUNK_SIZE
                         chunk_size = VLLM_CHUNK_SIZE if settings.backend == "vllm" else batch * len(devices)

@@ -67,6 +67,7 @@ def cautions(groups: list[Group]) -> list[str]:
             if seeds != [record.seed for record in baseline.records]:
                 found.append(f"{group.label} has other seeds than NTP.")
         for record in group.records:
+            found += record.cautions
             if record.scores and (scored := max(score.step or 0 for score in record.scores)) != record.step:
                 found.append(f"{record.name} is at step {record.step:,}, but was last scored at step {scored:,}.")
             if record.token_flops is None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
 from megatron_ext.checkpoint.store import SCORE, Checkpoint, whole_checkpoints
-from megatron_ext.config.merging import flatten
+from megatron_ext.config.merging import LENGTHS, flatten
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.jobs.teacher import teacher_path
 from megatron_ext.objectives.base import Objective
@@ -50,6 +50,7 @@ class Record:
     teacher_flops: float = 0  # spent before the first step
     analysis: Analysis | None = None
     decoding: Decoding | None = None
+    cautions: list[str] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -88,9 +89,9 @@ def find_decodings(paths: list[Path], records: list[Record]) -> list[Decoding]:
 
 def _read_run(folder: Path, name: str) -> Record:
     run = RunDirectory(folder)
-    recipe, metrics = run.recipe(), _read_metrics(run.metrics)
+    checkpoints = {each.record.step: each for each in whole_checkpoints(run)}  # first: a live run adds to both
+    recipe, metrics, cautions = run.recipe(), _read_metrics(run.metrics), []
     files = sorted(run.scores.glob(f"*/*/{SCORE}"), key=lambda file: file.stat().st_mtime)
-    checkpoints = {each.record.step: each for each in whole_checkpoints(run)}
     scores = _still_valid(map(Score.read, files), checkpoints)
     analyses = _still_valid(map(Analysis.read, run.scores.glob(ANALYSIS)), checkpoints)
     decodings = _still_valid(map(Decoding.read, run.scores.glob(DECODING)), checkpoints)
@@ -100,6 +101,9 @@ def _read_run(folder: Path, name: str) -> Record:
     last = checkpoints[max(checkpoints)] if checkpoints else None
     data = last.record.run.experiment["data.path"] if last else recipe.data.path or list(recipe.data.mixture)
     steps = max(metrics.get("tokens", [0]))
+    if last and steps < last.record.step:
+        cautions.append(f"{name}'s metrics end before step {last.record.step:,}, so its last figures are left out.")
+        metrics = {key: series for key, series in metrics.items() if not key.startswith(("val/", "task/"))}
     conditions = settings | {"data": data, "steps": steps, VALIDATION: _validation_rows(recipe, metrics)}
     if last:
         method |= {key: value for key, value in last.record.run.experiment.items() if key.startswith("plugins.")}
@@ -113,12 +117,16 @@ def _read_run(folder: Path, name: str) -> Record:
         if teacher is not None or not last.record.run.teacher:
             token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
         if teacher is not None:
+            if teacher.record.step < last.record.run.last_step and not recipe.teacher.train.keys() & set(LENGTHS):
+                cautions.append(
+                    f"{name}'s teacher had only {teacher.record.step:,} steps, fewer than a fresh run's would."
+                )
             config = teacher.record.run.model
             method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
     objectives = sorted(recipe.objectives)
     metrics |= {AHEAD + key: {steps: value} for key, value in _looking_ahead(analysis, decoding, steps).items()}
     about = recipe.seed, objectives, method, conditions
-    return Record(name, scores, folder, *about, metrics, token_flops, teacher_flops, analysis, decoding)
+    return Record(name, scores, folder, *about, metrics, token_flops, teacher_flops, analysis, decoding, cautions)
 
 
 def _validation_rows(recipe: Recipe, metrics: dict[str, Series]) -> int:

@@ -35,6 +35,7 @@ class About(BaseModel):
     step: int
     reverse: bool
     objectives: dict[str, dict[str, Any]]
+    untrained_import: bool = False
     files: dict[str, FileInfo] = {}
 
     @classmethod
@@ -74,9 +75,11 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
         if model_file := to_sentencepiece(ours.backend, ours.bos, ours.eos):
             write_file(draft / MODEL_FILE, model_file)
         listed = {path.name: FileInfo.of(path) for path in sorted(draft.iterdir())}
-        About(checkpoint=checkpoint.id, step=step, reverse=run.reverse, objectives=run.objectives, files=listed).write(
-            draft
+        about = About(checkpoint=checkpoint.id, step=step, reverse=run.reverse, objectives=run.objectives, files=listed)
+        about.untrained_import = bool(
+            run.experiment["model.init_from"] and (run.experiment["model.frozen"] or not step)
         )
+        about.write(draft)
 
 
 def check_export(folder: Path, contents: bool = True) -> About | None:
@@ -117,14 +120,18 @@ def _replace_ours(out: Path, draft: Path) -> None:
     new = About.read(draft)
     assert new is not None
     try:
-        old = about.files if (about := About.read(out)) else {}
+        about = About.read(out)
     except DamagedError:
-        about, old = None, {}
-    old_weights = [] if about is None else [name for name in [*new.files, *old] if name.endswith(".safetensors")]
+        about = None
+    old = about.files if about else {}
+    if about and not old:  # before 0.4 nothing was listed, but that file was written last
+        paths = [*out.glob("model*.safetensors"), *(out / name for name in new.files if (out / name).exists())]
+        written = (out / ABOUT).stat().st_mtime_ns
+        old = {path.name: FileInfo.of(path) for path in paths if path.stat().st_mtime_ns <= written}
     # The config goes first and comes last, so that a kill leaves nothing that loads.
     for name in sorted({*old, *new.files}, key=lambda name: name != CONFIG):
         if (path := out / name).exists():
-            if name in old_weights or any(each[name].describes(path) for each in (old, new.files) if name in each):
+            if any(each[name].describes(path) for each in (old, new.files) if name in each):
                 path.unlink()
             else:
                 kept = path.rename(path.with_name(f"{name}.before-{time.time_ns()}"))

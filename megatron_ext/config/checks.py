@@ -25,8 +25,9 @@ def check_recipe(recipe: Recipe) -> None:
         )
     if sum(getattr(train, key) is not None for key in LENGTHS) != 1:
         raise InputError("train.steps: set exactly one of train.steps, train.epochs and train.tokens")
-    if data.path and data.mixture:
-        raise InputError("data.mixture: it replaces data.path; set only one of them")
+    for key in ("path", "prepare", "testbed"):
+        if data.mixture and getattr(data, key):
+            raise InputError(f"data.mixture: it replaces data.{key}; set only one of them")
     if data.prepare and data.testbed:
         raise InputError("data.testbed: it replaces data.prepare; set only one of them")
     if not (data.path or data.mixture or data.prepare or data.testbed):

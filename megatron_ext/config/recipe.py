@@ -21,7 +21,7 @@ CHECKPOINTS = "checkpoints"
 
 def resolved(path: str | Path) -> Path:
     """Return the path with its links followed, but for a run's link to its checkpoints on another disk."""
-    path = Path(path).expanduser().absolute()
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111, since pathlib's raises for an unknown user
     if path.is_symlink() and (target := path.parent / path.readlink()).parent.name == CHECKPOINTS:
         path = target
     if path.parent.name == CHECKPOINTS and not path.is_symlink() and re.fullmatch(r"step-\d+", path.name):

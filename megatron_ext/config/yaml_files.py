@@ -42,7 +42,7 @@ def parse_yaml(text: str | bytes, where: str, typed: bool = False) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{where}{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three for a tag such as !!int
         raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
 
 

@@ -68,6 +68,9 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
     job = Job(student, done=resumed is not None and resumed.record.step == student.last_step)
     if needs_teacher(recipe):
         job = _with_teacher(job, start.record.run.teacher if (start := resumed or parent) else None, claimed)
+    lengthened = resumed and claimed and resumed.record.run.last_step < student.last_step
+    if lengthened and job.teacher and not recipe.teacher.train.keys() & set(LENGTHS):
+        warn(f"the teacher stays at step {job.teacher.record.step:,}; a fresh run of this length may have a longer one")
     if parent and claimed:
         start_branch(student, parent, job.teacher)
     return job

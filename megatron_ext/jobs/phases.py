@@ -24,6 +24,7 @@ from ..launch.world import RankInfo, join
 from ..monitoring.progress import in_bytes, say
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
+from ..runs.history import drop_steps_after
 from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
 from ..training.collapse import CollapseCallback
 from ..training.loop import Callback, train
@@ -47,7 +48,8 @@ def train_job(
         if isinstance(ranks, LocalRanks):
             job = _claim_and_plan(recipe, callbacks, only, held)
             if not job.done:
-                _check_memory(job.student)
+                for run in filter(None, (job.teacher_phase, job.student)):
+                    _check_memory(run)
                 ranks.run(partial(run_phases, job, callbacks), layout.ranks, layout.device, hang_minutes, deadline)
         else:
             stop, device = StopRequest(deadline), join(ranks, layout.device, hang_minutes)
@@ -124,6 +126,7 @@ def _claim_and_plan(recipe: Recipe, callbacks: Sequence[Callback], only: Phase |
     job = plan_job(recipe)
     if job.done:  # no rank will write it, and its evaluation may have changed
         directory.write_recipe(job.student.recipe)
+        drop_steps_after(directory.metrics, job.student.last_step)
     return replace(job, only=only, done=job.teacher_phase is None if only == "teacher" else job.done)
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import importlib.util
-import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -78,21 +78,29 @@ def reads_teacher(objectives: ObjectiveSpecs) -> bool:
 
 
 def code_checksum(kind: type[Objective]) -> str:
-    """Hash a plug-in's code, with that of the user's modules that it imports from. Comments and layout do not count."""
-    own = [sys.modules[each.__module__] for each in kind.__mro__ if issubclass(each, Objective)]
-    own = [module for module in own if not module.__name__.startswith("megatron_ext.")]
-    used = [inspect.getmodule(value) for module in own for value in vars(module).values()]
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    files = {Path(str(module.__file__)) for module in own}
-    for module in used:
-        file = getattr(module, "__file__", None) or ""
-        if module and file.endswith(".py") and not file.startswith(tuple(libraries)):
-            files |= set() if module.__name__.startswith(("megatron_ext", "data_pipeline")) else {Path(file)}
-    return f"{seed_for(*sorted(ast.unparse(ast.parse(file.read_bytes())) for file in files)):x}"
+    """Hash a plug-in's code, with that of the user's modules that it imports. Comments and layout do not count."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    pending, code = [each.__module__ for each in kind.__mro__ if issubclass(each, Objective)], {}
+    own = set(pending)
+    while pending:
+        file = getattr(sys.modules.get(name := pending.pop()), "__file__", None) or ""
+        is_ours = name.split(".")[0] in ("megatron_ext", "data_pipeline")
+        if name in code or is_ours or not file.endswith(".py") or (file.startswith(libraries) and name not in own):
+            continue
+        code[name] = ast.unparse(tree := ast.parse(Path(file).read_bytes()))
+        for node in tree.body:
+            if isinstance(node, ast.Import):
+                pending += [each.name for each in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), sys.modules[name].__package__
+                )
+                pending += [base, *(f"{base}.{each.name}" for each in node.names)]
+    return f"{seed_for(*sorted(code.values())):x}"
 
 
 def _defined_in(file: Path) -> list[type[Objective]]:
-    name = f"foresight_plugin_{seed_for(str(file.resolve())):x}"
+    name = f"foresight_plugin_{seed_for(os.path.realpath(file)):x}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
         if not file.is_file() or spec is None or spec.loader is None:

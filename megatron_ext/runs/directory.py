@@ -104,7 +104,19 @@ class RunDirectory:
         except filelock.Timeout:
             raise InputError(f"run_dir: another job is writing {self.path}; wait for it, or choose another") from None
         with held:
+            self._claim_linked_checkpoints()
             yield
+
+    def _claim_linked_checkpoints(self) -> None:
+        """Refuse checkpoints that another run links to as well, as the copy of a run does: each would prune both."""
+        if self.checkpoints.is_symlink():
+            mark, ours = self.checkpoints / ".run", resolved(self.path)
+            other = RunDirectory(mark.read_text() if mark.exists() else ours)
+            if other.path != ours and other.checkpoints.exists() and other.checkpoints.samefile(self.checkpoints):
+                raise InputError(
+                    f"run_dir: {self.checkpoints} leads to those of {other.path}; give it a copy of its own"
+                )
+            mark.write_text(str(ours))
 
 
 def read_recipe_file(path: Path) -> Tree:

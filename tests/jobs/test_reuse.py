@@ -166,6 +166,9 @@ def test_a_tokenizer_with_the_same_vocabulary_and_other_rules_is_another(
 def test_a_branch_follows_its_moved_parent_and_checkpoints_may_lie_on_another_disk(tmp_path, job):
     (job.folder / "checkpoints").symlink_to((job.folder / "checkpoints").rename(tmp_path / "disk"))
     branch = job.but(f"branch_from={job.folder}/checkpoints/step-00000001 train.steps=3", tmp_path / "branch")
+    copy = RunDirectory(shutil.copytree(job.folder, tmp_path / "copy", symlinks=True))
+    with RunDirectory(job.folder).claim(), pytest.raises(InputError, match="leads to those of"), copy.claim():
+        pass
     train(branch, other := job.but("seed=0 optimizer.eps=1", tmp_path / "other"))
     assert branch.losses()[:2] == job.losses()
     assert branch.but(f"branch_from={job.folder.rename(tmp_path / 'moved')}").plan().done
@@ -193,10 +196,8 @@ def test_exporting_again_mends_our_files_and_keeps_the_users(job):
         command("generate", out, "--prompt", "a")
     assert "Wrote" in command("export", job.folder)
     assert {name: (out / name).read_bytes() for name in whole} == whole and (out / ".git").exists()
-    assert {file.read_text() for file in out.iterdir() if file.is_file() and file.name not in whole} == {
-        "a card",
-        '{"temperature": 0.6}',
-    }
+    kept = {file.name.partition(".before-")[0] for file in out.iterdir() if file.name not in whole}
+    assert kept == {".git", "README.md", "generation_config.json", "model.safetensors"}
 
 
 def test_a_damaged_checkpoint_or_history_is_never_used(job):
@@ -212,6 +213,8 @@ def test_a_damaged_checkpoint_or_history_is_never_used(job):
         with pytest.raises(InputError, match=r"is damaged: checkpoint\.json"):
             Checkpoint.latest(job.folder)
     record.write_text(whole)
+    os.truncate(job.folder / "metrics.jsonl", (job.folder / "metrics.jsonl").stat().st_size - 20)
+    assert "metrics end before step 2" in find_records([job.folder])[0].cautions[0]
     (job.folder / "metrics.jsonl").write_text('{"step": 1, "tokens": 128, "loss": "x"}\n')
     with pytest.raises(InputError, match="line 1: it is damaged"):
         find_records([job.folder])
