@@ -25,6 +25,7 @@ test: install
 
 soak: install
 	$(BIN)/python tests/soak.py
+	$(BIN)/pytest -m soak
 	FORESIGHT_TEST_SEEDS=20 $(BIN)/pytest tests/jobs/test_reuse.py -k any_history
 
 gpu-check: install

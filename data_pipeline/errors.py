@@ -8,6 +8,10 @@ class InputError(Exception):
     """The input is bad. The command line shows only the message, so it names the cause and a fix in one line."""
 
 
+class Diverged(InputError):
+    """Training cannot go on from where it stands."""
+
+
 @contextmanager
 def about(key: str) -> Iterator[None]:
     """Prefix an InputError with the setting that caused it, which the code that raises it cannot know."""

@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 
 from .errors import InputError
+from .retries import is_busy_or_cut, retrying
 from .sentencepiece_models import adds_prefix_space
 
 Fields = dict[str, Any]
@@ -49,10 +50,14 @@ class ModelFolder:
         if (local := Path(source).expanduser()).is_dir():
             return cls(local)
         try:
-            return cls(Path(snapshot_download(source, allow_patterns=[*SETTINGS, *WEIGHT_FILES * weights])))
+            download, patterns = retrying(source, is_busy_or_cut), [*SETTINGS, *WEIGHT_FILES * weights]
+            return cls(Path(download(snapshot_download, source, allow_patterns=patterns)))
         except (OSError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
-            raise InputError(f"{source} is neither a folder nor a readable hub name: {cause}") from None
+            raise InputError(
+                f"{source} is neither a folder nor a readable hub name: {cause}; "
+                "if it is gated, accept its licence on the hub and run `hf auth login`"
+            ) from None
 
     def read(self, name: str) -> Fields:
         """Return a JSON file's fields, or none if it is absent."""

@@ -14,6 +14,11 @@ retries={{ retries }}
 crashes={{ folder | quote }}/crashes-$SLURM_JOB_ID
 warned=
 command=
+left_out=
+{% if saves %}
+log={{ folder | quote }}/{{ name }}-$SLURM_JOB_ID.log
+logged=$(wc -c <"$log")
+{% endif %}
 
 pass_on_warning() {
     warned=yes
@@ -25,19 +30,64 @@ pass_on_warning() {
 trap pass_on_warning USR1
 trap 'warned=yes' TERM  # Slurm sends this one to the ranks itself
 
+# A busy or restarting controller must not end the chain.
+patiently() {
+    local try pause
+    for try in $(seq 120); do
+        "$@" && return
+        pause=$((try < 15 ? 2 * try : 30))
+        echo "$1 failed; trying again in $pause s" >&2
+        sleep "$pause"
+    done
+    return 1
+}
+
 # A job that was cancelled, or that Slurm is requeueing by itself, is no longer running.
-state() {
-    squeue --noheader --jobs="$SLURM_JOB_ID" --format=%A:%T | sed -n "s/^$SLURM_JOB_ID://p"
+is_running() {
+    local states
+    states=$(patiently squeue --noheader --states=all --jobs="$SLURM_JOB_ID" --format=%A:%T)
+    [ -z "$states" ] || grep -qx "$SLURM_JOB_ID:RUNNING" <<<"$states"
+}
+
+# A try that timed out may have worked, so each looks at the state again.
+requeue_once() {
+    # An array's last task has the id of the whole array.
+    ! is_running || scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 }
 
 requeue() {
-    if [ "$(state)" = RUNNING ]; then
+    if is_running; then
         echo "Requeueing job $SLURM_JOB_ID: $1"
-        # An array's last task has the id of the whole array.
-        scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+        patiently requeue_once
+        # Only a pending job takes this, and Slurm gives this script its KillWait to say it.
+        [ -z "$left_out" ] || patiently scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$left_out"
     fi
     exit 75
 }
+{% if saves %}
+
+# Note the node of the first error: the one that a rank named or, if one was killed, that srun named.
+note_failed_node() {
+    local node failures={{ folder | quote }}/failed-nodes
+    if [ -e "$run_dir/.blame" ]; then
+        node=$(cat "$run_dir/.blame")
+    else
+        node=$(tail -c "+$((logged + 1))" "$log" | sed -n 's/^srun: error: \([^: ]*\): tasks\{0,1\} .*/\1/p' | head -n 1)
+    fi
+    [ -n "$node" ] || return
+    echo "The first error was on $node"
+    echo "$node" >>"$failures"
+    [ "$(grep -cxF "$node" "$failures")" -ge 2 ] || return
+    local before nodes
+    before=$(patiently squeue --noheader --jobs="$SLURM_JOB_ID" --format=%x | sed 's/(null)//')
+    nodes=$(patiently sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | sort -u |
+        grep -cvxF -f <(scontrol show hostnames "${before:+$before,}$node"))
+    if [ "$nodes" -ge "$SLURM_JOB_NUM_NODES" ]; then
+        left_out=${before:+$before,}$node
+        echo "Leaving out $node, which has failed twice"
+    fi
+}
+{% endif %}
 
 cd {{ working_dir | quote }} || exit 1
 {% if setup %}
@@ -46,7 +96,7 @@ set +eu
 {% endif %}
 
 {% if saves %}
-rm -f "$run_dir/.stopped"
+rm -f "$run_dir/.stopped" "$run_dir/.blame"
 {% endif %}
 [ -z "$warned" ] || requeue "it was warned before it began"
 {{ command }} &
@@ -65,7 +115,10 @@ if [ -n "$warned" ]; then
     requeue "it was asked to stop"
 fi
 
-[ "$(state)" = RUNNING ] || exit 75
+is_running || exit 75
+{% if saves %}
+note_failed_node
+{% endif %}
 
 # Crashes count against the newest checkpoint, so a run that makes progress keeps its retries.
 newest=$(cd "$run_dir" && printf '%s\n' checkpoints/step-* teacher/checkpoints/step-* | cksum)

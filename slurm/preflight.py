@@ -72,12 +72,8 @@ class ResourceCheck:
     def add_run(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> None:
         dtype = dtype_of(recipe.train.precision)
         check_backends(recipe.speed, recipe.parallel.device, dtype, installed=self.site.setup is None)
-        student = JobSpec.of(recipe, teacher)
-        for spec in ([student.teacher_phase()] if work.teacher else []) + [student] * work.student:
+        for spec in self.add_space(recipe, work, teacher):
             each = spec.recipe
-            copies = spec.checkpoints_kept - len(RunDirectory(each.run_dir).checkpoint_folders())
-            self._reserve(RunDirectory(each.run_dir).checkpoints, max(1, copies) * spec.checkpoint_bytes, "checkpoints")
-            self._reserve(Path(each.run_dir), 4 * spec.parameters["total"], "checkpoints and the export")
             if self.site.gpu_gb and each.parallel.device == "cuda":
                 peak = self.site.estimator(spec).peak_bytes
                 if peak > self.site.estimator.hardware.usable_bytes:
@@ -85,6 +81,17 @@ class ResourceCheck:
                         f"parallel: a rank would hold {in_bytes(peak)}, too much for GPUs of {self.site.gpu_gb:g} GB; "
                         "`foresight plan` lists layouts that fit"
                     )
+
+    def add_space(self, recipe: Recipe, work: Work, teacher: Recipe | None = None) -> list[JobSpec]:
+        """Reserve space for the checkpoints and exports of the phases that are left, and return those."""
+        student = JobSpec.of(recipe, teacher)
+        phases = ([student.teacher_phase()] if work.teacher else []) + [student] * work.student
+        for spec in phases:
+            run = RunDirectory(spec.recipe.run_dir)
+            copies = max(1, spec.checkpoints_kept - len(run.checkpoint_folders()))
+            self._reserve(run.checkpoints, copies * spec.checkpoint_bytes, "checkpoints")
+            self._reserve(run.path, 4 * spec.parameters["total"], "checkpoints and the export")
+        return phases
 
     def _reserve(self, path: Path, size: int, what: str) -> None:
         existing = next(folder for folder in (path, *path.parents) if folder.exists())

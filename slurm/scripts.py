@@ -44,7 +44,7 @@ class Scripts:
             "partition": site.partition,
             "nodes": site.nodes(self.recipe),
             "ntasks-per-node": per_node,
-            "gpus-per-node": per_node if layout.device == "cuda" else None,
+            "gpus-per-node": self._gpus(per_node * (layout.device == "cuda")),
             "cpus-per-task": site.cpus_per_rank,
             "mem": site.memory,
         }
@@ -61,12 +61,16 @@ class Scripts:
 
     def evaluation(self) -> Script:
         gpus = min(self.site.evaluation_gpus, self.site.gpus_per_node)
-        command = self._foresight("eval", RunDirectory(self.folder).recipe_file, "--waiting")
+        server = [f"--server-command={self.site.evaluation_server}"] if self.site.evaluation_server else []
+        command = self._foresight("eval", RunDirectory(self.folder).recipe_file, "--waiting", *server)
         return self._single_task("evaluate", "Evaluates the checkpoints that wait for it.", command, gpus=gpus)
 
     def report(self) -> Script:
         command = self._foresight("report", self.recipe.run_dir, "--out", f"{self.recipe.run_dir}/report.html")
         return self._single_task("report", "Writes report.html.", command)
+
+    def _gpus(self, count: int) -> str | None:
+        return ":".join(filter(None, [self.site.gpu_type, str(count)])) if count else None
 
     def _foresight(self, *arguments: object) -> str:
         return shlex.join([self.site.program, *map(str, arguments)])
@@ -77,7 +81,7 @@ class Scripts:
             "partition": site.partition if gpus else (site.cpu_partition or site.partition),
             "array": array,
             "ntasks": 1,
-            "gpus-per-node": gpus or None,
+            "gpus-per-node": self._gpus(gpus),
             "cpus-per-task": gpus * site.cpus_per_rank if gpus else site.cpu_cores,
             "mem": site.memory if gpus else site.cpu_memory,
         }
@@ -94,12 +98,14 @@ class Scripts:
             "output": _log_pattern(self.folder, f"{name}-{'%A_%a' if resources.get('array') else '%j'}.log"),
         }
         directives = [_directive(key, str(value)) for key, value in options.items() if value is not None]
-        directives += [_directive(*option.removeprefix("--").split("=", 1)) for option in site.sbatch]
+        more = site.sbatch if saves or resources.get("gpus-per-node") else site.cpu_sbatch
+        directives += [_directive(*option.removeprefix("--").split("=", 1)) for option in more]
         templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
         templates.filters["quote"] = lambda path: shlex.quote(str(path))
         text = templates.from_string(Path(__file__).with_name("job.sbatch").read_text()).render(
             directives=directives,
             about=about,
+            name=name,
             run_dir=run_dir,
             folder=self.folder,
             working_dir=Path.cwd(),

@@ -45,6 +45,7 @@ class Site(Section):
     gpus_per_node: Count = 8
     ranks_per_node: Size | None = None  # by default one for each GPU
     gpu: str = DEFAULT_GPU  # the table of constants by which a layout is chosen
+    gpu_type: Line | None = None  # Slurm's name for them, as in --gpus-per-node=h100:8
     gpu_gb: Positive | None = None
     cpus_per_rank: Size = 8
     memory: Line | None = None
@@ -53,13 +54,15 @@ class Site(Section):
     retries: Count = 3
     setup: str | None = None
     program: str = str(Path(sys.executable).with_name("foresight"))
-    sbatch: list[Line] = []
+    sbatch: list[Line] = []  # for the jobs that train, or that have GPUs
     # These apply to the jobs that need no GPU.
     cpu_partition: Line | None = None
     cpu_cores: Size = 16
     cpu_memory: Line | None = None
+    cpu_sbatch: list[Line] = []
     prepare_jobs: Size = 32
     evaluation_gpus: Count = 1
+    evaluation_server: str | None = None  # a command that serves $MODEL on $PORT
 
     @field_validator("time")
     @classmethod
@@ -113,6 +116,6 @@ def load_site(file: Path | None) -> Site:
             raise InputError("warning_seconds: that is longer than `time`, so a job would stop at once; lower it")
         if 0 < site.gpus_per_node < site.node_ranks:
             raise InputError("ranks_per_node: that is more than gpus_per_node; lower it")
-        if bad := [option for option in site.sbatch if not re.match(r"--[a-z-]+(=|$)", option)]:
+        if bad := [option for option in site.sbatch + site.cpu_sbatch if not re.match(r"--[a-z-]+(=|$)", option)]:
             raise InputError(f"sbatch: {bad[0]!r} should look like --qos=high or --exclusive")
     return site

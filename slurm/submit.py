@@ -1,8 +1,6 @@
 """Queues what a recipe, or a study, still needs. Each submission is a numbered folder under its run's `slurm/`."""
 
 import shlex
-import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +12,10 @@ from megatron_ext.jobs.study import Study
 from megatron_ext.runs.directory import RunDirectory
 
 from .preflight import ResourceCheck, Work, check_data, work_left
+from .queue import JOBS, queued_jobs, slurm
 from .scripts import BESIDE, Script, Scripts
 from .site import Site
 
-JOBS = "jobs"
 REPORTS = "report"  # keeps a study's report submissions apart from those that make its data
 
 
@@ -25,14 +23,6 @@ def next_folder(submissions: Path) -> Path:
     """Return a new folder each time, since queued jobs still read the recipe that they were submitted with."""
     numbers = [int(path.name) for path in submissions.glob("*") if path.name.isdecimal()]
     return submissions / str(max(numbers, default=0) + 1)
-
-
-def queued_jobs(submissions: Path) -> list[str]:
-    """Return the jobs of the run's earlier submissions that are still pending or running, oldest first."""
-    ours = [job for file in submissions.glob(f"*/{JOBS}") for job in file.read_text().split()]
-    if not ours:
-        return []
-    return sorted(set(ours) & set(_slurm("squeue", "--noheader", "--all", "--format=%F").split()), key=int)
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,7 @@ class Submission:
     def check(self) -> None:
         """Ask Slurm whether it accepts the account, the partition, the time and the nodes."""
         for script in self.scripts:
-            _slurm("sbatch", "--test-only", stdin=script.text)
+            slurm("sbatch", "--test-only", stdin=script.text)
 
     def write(self) -> list[Path]:
         self.folder.mkdir(parents=True)
@@ -73,24 +63,15 @@ class Submission:
         try:
             for path in self.write():
                 dependency = [f"--dependency=afterok:{':'.join(jobs[-1:] or after)}"] if jobs or after else []
-                jobs.append(_slurm("sbatch", "--parsable", *dependency, str(path)).strip().split(";")[0])
+                jobs.append(slurm("sbatch", "--parsable", *dependency, str(path)).strip().split(";")[0])
             (self.folder / JOBS).write_text("".join(f"{job}\n" for job in jobs))
         except BaseException:
             if jobs:
-                _slurm("scancel", *jobs)
+                slurm("scancel", *jobs)
             raise
         names = ", ".join(f"{job} ({script.name})" for job, script in zip(jobs, self.scripts, strict=True))
         print(f"Queued {names}. Scripts and logs: {self.folder}")
         return jobs
-
-
-def _slurm(*command: str, stdin: str = "") -> str:
-    if shutil.which(command[0]) is None:
-        raise InputError(f"{command[0]} is not on the PATH; submit from a Slurm login node, or use --dry-run")
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True)
-    if done.returncode:
-        raise InputError(f"Slurm refused: {' '.join(done.stderr.split())}; check the site file and the layout")
-    return done.stdout
 
 
 def submit_recipe(site: Site, recipe: Recipe, dry_run: bool) -> None:
@@ -147,6 +128,8 @@ def submit_study(site: Site, study: Study, dry_run: bool) -> None:
         submission.show() if dry_run else submission.check()
     for folder, (submission, waits_for) in () if dry_run else planned.items():
         last_job[folder] = submission.queue([last_job[each] for each in waits_for])[-1]
+    if not dry_run:
+        RunDirectory(study.base.run_dir).write_members(recipe.run_dir for recipe, _ in study.runs)
     if not planned:
         print("Nothing is missing, so nothing was queued.")
 

@@ -1,4 +1,4 @@
-"""A private Slurm cluster of two nodes on loopback, with real daemons."""
+"""A private Slurm cluster of three nodes on loopback, with real daemons."""
 
 import contextlib
 import getpass
@@ -37,16 +37,32 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 ReturnToService=2
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
-PartitionName=main Nodes=n1,n2 Default=YES MaxTime=60 State=UP
+NodeName=n3 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[3]} CPUs=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+MessageTimeout=2
+PartitionName=main Nodes=n1,n2,n3 Default=YES MaxTime=60 State=UP PriorityTier=1
+PartitionName=urgent Nodes=n1,n2,n3 MaxTime=60 State=UP PriorityTier=2
 """
 
 
 class Cluster:
     def __init__(self, folder):
         self.environment = os.environ | {"PATH": PATH, "SLURM_CONF": f"{folder}/slurm.conf"}
+        self.daemons = []
 
     def __call__(self, *command):
         return subprocess.run(command, env=self.environment, capture_output=True, text=True).stdout
+
+    @contextlib.contextmanager
+    def controller_down(self):
+        self.daemons[1].terminate()
+        self.daemons[1].wait()
+        try:
+            yield
+        finally:
+            self.daemons[1] = psutil.Popen(["slurmctld", "-D"], env=self.environment, stderr=subprocess.DEVNULL)
+            wait_until(lambda: "is UP" in self("scontrol", "ping"), 60)
 
     def idle(self):
         return not self("squeue", "--noheader").strip()
@@ -63,16 +79,18 @@ def private_cluster():
         folder, cluster = Path(name), Cluster(name)
         (folder / "key").write_bytes(os.urandom(64))
         (folder / "key").chmod(0o600)
-        ports = [free_port() for _ in range(3)]
+        ports = [free_port() for _ in range(4)]
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=ports, user=getpass.getuser()))
         files = {"key-file": "key", "socket": "munge.socket", "pid-file": "munge.pid", "seed-file": "munge.seed"}
         munged = ["munged", "--foreground", "--force", *(f"--{key}={folder / file}" for key, file in files.items())]
-        daemons = []
+        daemons = cluster.daemons
         try:
-            for command in (munged, ["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]):
+            for command in (munged, ["slurmctld", "-D"], *(["slurmd", "-D", "-N", f"n{n}"] for n in (1, 2, 3))):
                 daemons.append(psutil.Popen(command, env=cluster.environment, stderr=subprocess.DEVNULL))
                 wait_until((folder / "munge.socket").exists, 10)
-            wait_until(lambda: cluster("sinfo", "--noheader", "--format=%D %t").strip() == "2 idle", 60)
+            wait_until(
+                lambda: cluster("sinfo", "--noheader", "--partition=main", "--format=%D %t").strip() == "3 idle", 60
+            )
             yield cluster
         finally:
             cluster("scancel", "--signal=KILL", "--full", "--partition=main")

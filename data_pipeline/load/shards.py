@@ -64,7 +64,7 @@ class Shards:
         return str(self.entries[shard]["raw_data"]["basename"])
 
     def _download(self, shard: int, path: Path) -> None:
-        self._downloader(f"{self.location}/{self._name(shard)}", path)
+        self._downloader(f"{self.location}/{self._name(shard)}", path, self.size_of(shard))
         self._verify(shard, path)
 
     def _verify(self, shard: int, path: Path, contents: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
+from tenacity import stop_after_attempt
 
 from ..errors import InputError
+from ..locks import locked
+from ..retries import retrying
 
-DOWNLOAD_ATTEMPTS = 4
+FIRST_ATTEMPTS = 5
 
 
 def is_remote(location: str) -> bool:
@@ -26,16 +29,25 @@ class Downloader:
     def __init__(self) -> None:
         self._client: Any = None
 
-    def __call__(self, url: str, target: Path) -> None:
-        from streaming.base.storage import CloudDownloader
-        from streaming.base.util import retry
-
+    def __call__(self, url: str, target: Path, size: int | None = None) -> None:
+        """Download a file. One whose `size` an index has given is worth more patience than a mistyped URL."""
+        attempts = retrying(url, lambda error: not isinstance(error, FileNotFoundError | KeyboardInterrupt))
         try:
-            self._client = self._client or CloudDownloader.get(url)
-            attempts = retry(clean_up_fn=self._client.clean_up, num_attempts=DOWNLOAD_ATTEMPTS, initial_backoff=0.5)
-            attempts(self._client.download)(url, str(target))
+            (attempts if size else attempts.copy(stop=stop_after_attempt(FIRST_ATTEMPTS)))(
+                self._once, url, target, size
+            )
         except Exception as error:  # each cloud's client has errors of its own
             raise InputError(f"{url} cannot be downloaded: {' '.join(str(error).split())}") from None
+
+    def _once(self, url: str, target: Path, size: int | None) -> None:
+        from streaming.base.storage import CloudDownloader
+
+        client, self._client = self._client or CloudDownloader.get(url), None  # one that fails is not used again
+        target.unlink(missing_ok=True)  # or the client would take what is left of a failure for the file
+        client.download(url, str(target))
+        if not target.exists() or target.stat().st_size < (size or 0):
+            raise ConnectionResetError("it was cut short")
+        self._client = client
 
 
 def read_bytes(location: str, name: str) -> bytes:
@@ -56,16 +68,37 @@ class Cache:
 
     folder: Path
     limit: int  # bytes
+    private: bool = False  # it lies where other users can write
+
+    @classmethod
+    def on_this_node(cls, limit: int) -> "Cache":
+        """Return a cache in the temporary folder, which it fills to half at most. A site may share that among nodes."""
+        root = Path(tempfile.gettempdir())
+        return cls(
+            root / f"foresight-{os.getuid()}-{socket.gethostname()}",
+            min(limit, shutil.disk_usage(root).total // 2),
+            True,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Name the folder anew in each rank, since a job is planned on one node and runs on many."""
+        return (Cache.on_this_node, (self.limit,)) if self.private else (Cache, (self.folder, self.limit))
 
     def fetch(self, target: Path, size: int, download: Callable[[Path], None]) -> None:
         """Make sure that `target`, a path inside the cache, holds the shard."""
         if size > self.limit:
             raise InputError(f"data.cache_limit: {self.limit:,} bytes cannot hold one shard of {size:,}; raise it")
+        if self.private:
+            self.folder.mkdir(0o700, exist_ok=True)
+            if self.folder.lstat().st_uid != os.getuid():
+                raise InputError(
+                    f"data.cache_dir: {self.folder} is another user's; set this key to a folder of your own"
+                )
         if self._touch(target):
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         # One download at a time keeps the bound exact, and still outruns a node's training many times over.
-        with filelock.FileLock(self.folder / ".lock"):
+        with locked(self.folder / ".lock"):
             if self._touch(target):
                 return
             incoming = self.folder / ".incoming"

@@ -28,6 +28,7 @@ class Origin(BaseModel):
     sources: list[str]
     options: ReadOptions
     val_fraction: float
+    dedup: bool = False
     files: list[SourceFile]
     revisions: dict[str, str]  # of hub datasets, which stay pinned
 

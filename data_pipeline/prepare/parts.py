@@ -22,6 +22,7 @@ from .formats import mended
 
 BATCH_CHARACTERS = 1 << 18
 SAVE_SECONDS = 5
+KINDS = ("tokens", "ends", "hashes")  # the files of each split
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Encoded:
     flawed: tuple[int, int]  # how many held half of a surrogate pair, and how many the tokenizer alters
     tokens: dict[str, Ints]  # each split's documents, concatenated
     lengths: dict[str, Ints]
+    hashes: dict[str, list[int]]  # of each document's text
     ids: Ints  # the distinct tokens of the training documents
     counts: Ints  # [2, ids]: how often each occurs, and in how many documents
 
@@ -49,9 +51,12 @@ def batches(documents: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def split_of(text: str, val_fraction: float) -> str:
-    """Choose the split by the text's hash, so that copies of a document land in the same one."""
-    return "val" if xxhash.xxh64_intdigest(text.encode()) < val_fraction * 2**64 else "train"
+def count_tokens(tokens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """Return the distinct ids in some documents, and [2, ids]: how often each occurs, and in how many of them."""
+    pairs = np.unique(np.repeat(np.arange(len(lengths)), lengths) << 32 | tokens)
+    counts = np.stack([np.bincount(tokens), np.bincount(pairs & 0xFFFFFFFF)])
+    ids = np.flatnonzero(counts[0])
+    return ids, counts[:, ids]
 
 
 _load_tokenizer_once = cache(Tokenizer.from_saved)
@@ -64,18 +69,17 @@ def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[
     encoded = tokenizer.encode(kept := list(map(mended, given)))
     flawed = sum(map(operator.ne, given, kept)), 0 if tokenizer.lossless else tokenizer.altered(kept, encoded)
     documents: dict[str, list[bytes]] = {split: [] for split in SPLITS}
+    hashes: dict[str, list[int]] = {split: [] for split in SPLITS}
     for text, text_ids in zip(kept, encoded, strict=True):
         # `struct.pack` is the quickest way to turn Python integers into an array.
         packed = struct.pack(f"{len(text_ids) + 2}I", tokenizer.bos, *text_ids, tokenizer.eos)
-        documents[split_of(text, val_fraction)].append(packed)
+        # By the text's hash, so that copies of a document land in one split.
+        split = "val" if (digest := xxhash.xxh64_intdigest(text.encode())) < val_fraction * 2**64 else "train"
+        documents[split].append(packed)
+        hashes[split].append(digest)
     tokens = {split: np.frombuffer(b"".join(each), np.uint32).astype(dtype) for split, each in documents.items()}
     lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) // 4 for split, each in documents.items()}
-
-    document_ids = np.repeat(np.arange(len(lengths["train"])), lengths["train"])
-    pairs = np.unique(document_ids << 32 | tokens["train"])
-    counts = np.stack([np.bincount(tokens["train"]), np.bincount(pairs & 0xFFFFFFFF)])
-    ids = np.flatnonzero(counts[0])
-    return Encoded(len(texts), flawed, tokens, lengths, ids, counts[:, ids])
+    return Encoded(len(texts), flawed, tokens, lengths, hashes, *count_tokens(tokens["train"], lengths["train"]))
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,9 @@ class Stream:
     def read(self, start: int, stop: int) -> Ints:
         offset = start * np.dtype(self.dtype).itemsize
         return np.fromfile(self.stem.with_suffix(".tokens"), self.dtype, stop - start, offset=offset)
+
+    def hashes(self) -> NDArray[np.uint64]:
+        return np.fromfile(self.stem.with_suffix(".hashes"), np.uint64, self.documents)
 
     def ends(self, start: int, stop: int) -> Ints:
         """Return the document ends after `start` and up to `stop`, counted from `start`."""
@@ -125,7 +132,9 @@ class Part:
     def extend(self, encoded: Iterable[Encoded]) -> Iterator[int]:
         """Append the rest of the unit, and yield each batch's number of tokens."""
         for split, (tokens, documents) in zip(SPLITS, self.sizes, strict=True):
-            for kind, size in (("tokens", tokens * np.dtype(self.dtype).itemsize), ("ends", documents * 8)):
+            for kind, size in zip(
+                KINDS, (tokens * np.dtype(self.dtype).itemsize, documents * 8, documents * 8), strict=True
+            ):
                 (self.folder / f"{split}.{kind}").touch()
                 os.truncate(self.folder / f"{split}.{kind}", size)
         saved_at = 0.0
@@ -141,7 +150,9 @@ class Part:
     def _append(self, batch: Encoded) -> None:
         for split, sizes in zip(SPLITS, self.sizes, strict=True):
             ends = sizes[0] + np.cumsum(batch.lengths[split])
-            for kind, array in (("tokens", batch.tokens[split]), ("ends", ends)):
+            for kind, array in zip(
+                KINDS, (batch.tokens[split], ends, np.array(batch.hashes[split], np.uint64)), strict=True
+            ):
                 with (self.folder / f"{split}.{kind}").open("ab") as file:
                     file.write(array.tobytes())
             sizes += (len(batch.tokens[split]), len(ends))
@@ -151,7 +162,7 @@ class Part:
 
     def _save(self) -> None:
         for split in SPLITS:
-            sync(self.folder / f"{split}.tokens")
-            sync(self.folder / f"{split}.ends")
+            for kind in KINDS:
+                sync(self.folder / f"{split}.{kind}")
         record = {"state": np.array([self.read, self.finished]), "sizes": self.sizes, "counts": self.counts}
         write_file(self.folder / "progress", safetensors.numpy.save(record | {"flawed": self.flawed}))

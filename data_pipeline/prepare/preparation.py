@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import Never
 
-import filelock
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
@@ -23,12 +22,14 @@ from tqdm import tqdm
 
 from ..atomic import write_file
 from ..errors import InputError
+from ..locks import locked
 from ..manifest import FORMAT, MANIFEST, SPLITS, Frequencies, Manifest, SplitCounts, checksum
 from ..mds import is_written, write_index
 from ..processes import cores, ordered_map, worker_pool
 from ..rows import Ints, pack
 from ..tokenizer import load_tokenizer
 from ..writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, write_rows
+from .duplicates import find_repeats, without
 from .formats import ReadOptions
 from .origin import Origin, SourceFile
 from .parts import Part, Stream, batches, encode
@@ -56,6 +57,7 @@ class Preparation:
         workers: int | None = None,
         shard_bytes: int = SHARD_BYTES,
         patient: bool = False,
+        dedup: bool = False,
     ) -> None:
         """With `patient`, wait for another process that is working on the same part instead of raising an error."""
         if not 2 <= seq_len <= MAX_SEQ_LEN:
@@ -67,7 +69,7 @@ class Preparation:
         if not (out / WORK / PLAN).exists() and (out.is_file() or any(path != out / WORK for path in out.rglob("*"))):
             raise InputError(f"{out} already exists and is not empty; remove it or choose another folder")
         options = options or ReadOptions()
-        self.sources, self.options = list(sources), options
+        self.sources, self.options, self.dedup = list(sources), options, dedup
         # All ranks must read one revision of a hub dataset, though it may change while they work.
         pinned, self.patient = out / WORK / REVISIONS, patient
         self.revisions: dict[str, str] = json.loads(pinned.read_bytes()) if pinned.exists() else {}
@@ -93,7 +95,7 @@ class Preparation:
         _log(describe(self.units))
         self.work.mkdir(parents=True, exist_ok=True)
         (self.work / PLAN).write_text(checksum(repr(self.keys).encode()))
-        with filelock.FileLock(self.work / "lock"):
+        with locked(self.work / "lock"):
             write_file(self.work / REVISIONS, json.dumps(self.revisions).encode())
         with (
             tempfile.TemporaryDirectory(dir=self.work) as folder,
@@ -145,6 +147,8 @@ class Preparation:
             raise InputError(f"the training split is empty: {cause}")
 
         with self._lock("merge"):
+            counts -= self._deduplicate(streams, total)
+            splits = {split: self._count(streams[split]) for split in SPLITS}
             self._drop_stale_shards()
             for split in SPLITS:
                 self._write_split(self.out / split, streams[split])
@@ -156,6 +160,28 @@ class Preparation:
         shutil.rmtree(self.work)
         return manifest
 
+    def _deduplicate(self, streams: dict[str, list[Stream]], total: int) -> NDArray[np.int64]:
+        """Report the exact duplicates and, if asked, drop them from `streams`. Return the training counts that went."""
+        repeats = {split: find_repeats(streams[split]) for split in SPLITS}
+        found, gone = (
+            sum(int(marks.sum()) for each in repeats.values() for marks in each),
+            np.zeros((2, self.vocab_size), np.int64),
+        )
+        fate = (
+            "; they are dropped" if self.dedup else "; to drop them, prepare it with --dedup (in a recipe, dedup: true)"
+        )
+        _log(f"{found:,} of {total:,} documents ({found / total:.1%}) are exact duplicates{fate * bool(found)}.")
+        if self.dedup and found:
+            with worker_pool(self.workers) as pool:
+                for split in SPLITS:
+                    tasks = list(zip(streams[split], repeats[split], strict=True))
+                    for number, (stream, counts) in enumerate(
+                        ordered_map(pool, partial(without, self.vocab_size), tasks, self.workers)
+                    ):
+                        streams[split][number] = stream
+                        gone += counts * (split == "train")
+        return gone
+
     def _record_files(self, number: int) -> None:
         """Hash a unit's files where it is tokenized, so that the merge need not read the whole corpus."""
         paths = unit.paths if isinstance(unit := self.units[number], FileUnit) else ()
@@ -166,7 +192,7 @@ class Preparation:
             each for key in self.keys for each in SOURCE_FILES.validate_json((self.work / key / FILES).read_bytes())
         ]
         about = {"sources": self.sources, "options": self.options, "val_fraction": self.val_fraction}
-        return Origin(**about, files=files, revisions=self.revisions)  # type: ignore[arg-type]
+        return Origin(**about, files=files, revisions=self.revisions, dedup=self.dedup)  # type: ignore[arg-type]
 
     def _part(self, number: int) -> Part:
         return Part(self.work / self.keys[number], self.dtype, self.vocab_size)
@@ -174,11 +200,9 @@ class Preparation:
     @contextmanager
     def _lock(self, name: str) -> Iterator[None]:
         (self.work / name).mkdir(exist_ok=True)
-        try:
-            with filelock.FileLock(self.work / name / "lock", timeout=-1 if self.patient else 0):
-                yield
-        except filelock.Timeout:
-            raise InputError(f"another process is preparing the same part of {self.out}; wait for it") from None
+        refusal = f"another process is preparing the same part of {self.out}; wait for it"
+        with locked(self.work / name / "lock", None if self.patient else refusal):
+            yield
 
     def _count(self, streams: list[Stream]) -> SplitCounts:
         tokens = sum(stream.tokens for stream in streams)
@@ -187,7 +211,7 @@ class Preparation:
 
     def _drop_stale_shards(self) -> None:
         """Delete the shards that a killed merge left, unless it had the same input."""
-        key = checksum(repr((self.keys, self.seq_len, self.shard_rows)).encode())
+        key = checksum(repr((self.keys, self.seq_len, self.shard_rows, self.dedup)).encode())
         record = self.work / "merge" / "key"
         if not record.exists() or record.read_text() != key:
             for split in SPLITS:

@@ -9,11 +9,13 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..manifest import checksum
+from ..retries import is_busy_or_cut, may_be_the_network, retrying
 from .formats import ReadOptions, format_by_name, format_of, read_file, text_of
 
 HUB_PREFIX = "hf:"
@@ -53,9 +55,14 @@ class HubUnit:
     file: str | None = None  # its URL, if it is of a kind whose text `datasets` would change
 
     def documents(self) -> Iterator[str]:
-        where = f"{self.name}, file {self.index + 1}"
+        where, given = f"{self.name}, file {self.index + 1}", 0
+        remote = not Path(self.name.removeprefix(HUB_PREFIX)).exists()
         try:
-            yield from self._download(self.file) if self.file else self._stream(where)
+            for attempt in retrying(where, lambda error: remote and may_be_the_network(error)):
+                with attempt:
+                    for text in islice(self._download(self.file) if self.file else self._stream(where), given, None):
+                        given += 1
+                        yield text
         except (OSError, ValueError, TypeError) as error:  # pyarrow's errors are of these kinds too
             raise InputError(f"{where} cannot be read: {' '.join(str(error).split())}") from None
 
@@ -72,6 +79,8 @@ class HubUnit:
         system, name = url_to_fs(url)
         with tempfile.TemporaryDirectory() as folder:
             system.get_file(name, str(path := Path(folder) / Path(name).name))
+            if (size := path.stat().st_size) != system.size(name):  # cut at a line's end, it would pass for whole
+                raise ConnectionResetError(f"only {size:,} bytes arrived")
             try:
                 yield from read_file(path, self.options)
             except InputError as error:
@@ -212,11 +221,18 @@ def _stdlib_files() -> list[Path]:
 
 def _hub_units(source: str, options: ReadOptions, revisions: dict[str, str]) -> list[HubUnit]:
     import datasets
+    import pyarrow
 
     name = source.removeprefix(HUB_PREFIX)
+
+    def is_transient(error: BaseException) -> bool:
+        return is_busy_or_cut(error) or (isinstance(error, pyarrow.ArrowInvalid) and not Path(name).exists())
+
     try:
-        builder = datasets.load_dataset_builder(name, options.hub_config, revision=revisions.get(source))
-        stream = builder.as_streaming_dataset(options.hub_split)
+        for attempt in retrying(source, is_transient):
+            with attempt:
+                builder = datasets.load_dataset_builder(name, options.hub_config, revision=revisions.get(source))
+                stream = builder.as_streaming_dataset(options.hub_split)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{source} cannot be opened: {' '.join(str(error).split())}") from None
     config = builder.config

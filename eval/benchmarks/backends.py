@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import partialmethod
 from importlib.util import find_spec
@@ -39,7 +39,10 @@ def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
     """Yield the harness's model. The folder's tokenizer decides on BOS, so that token ids match training."""
     devices = devices_for(settings)
     arguments = {"pretrained": str(folder), "dtype": precision_on(devices), "batch_size": settings.batch_size}
-    if settings.backend == "vllm":
+    if settings.served_by:
+        with _served(folder, settings, arguments | {"device": "cpu", "dtype": "auto"}) as lm:
+            yield lm
+    elif settings.backend == "vllm":
         if settings.device and settings.device != "cuda":
             raise InputError("--device: vllm takes every visible GPU; set CUDA_VISIBLE_DEVICES instead")
         yield _load("vllm", arguments | {"data_parallel_size": len(devices)})
@@ -54,12 +57,28 @@ def language_model(folder: Path, settings: Evaluation) -> Iterator[Any]:
                 worker.kill()
 
 
-def _load(backend: str, arguments: dict[str, Any]) -> Any:
-    class Model(get_model(backend)):  # type: ignore[misc]
+@contextmanager
+def _served(folder: Path, settings: Evaluation, on_cpu: dict[str, Any]) -> Iterator[Any]:
+    from .server import ServerLM, check_serves, server_errors, started
+
+    if settings.server and settings.server_command:
+        raise InputError("--server names one that runs, and --server-command starts one; give only one")
+    with (
+        server_errors(),
+        nullcontext(settings.server) if settings.server else started(str(settings.server_command), folder) as url,
+    ):
+        lm = _with_our_rules(ServerLM, folder)(folder, url.rstrip("/").removesuffix("/completions"))
+        if settings.server:
+            check_serves(lm, _load("hf", on_cpu), url)
+        yield lm
+
+
+def _with_our_rules(kind: Any, folder: Path) -> Any:
+    class Model(kind):  # type: ignore[misc]
         def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
             """The harness adds a BOS itself. A second would be a target, as it never was for us."""
             ours = copy(self)
-            about = About.read(Path(arguments["pretrained"]))
+            about = About.read(folder)
             # An import that was not trained scores as its source does. Our own exports split special tokens.
             if about and (not about.untrained_import or self.tokenizer.split_special_tokens):
                 ours.add_bos_token = False
@@ -76,6 +95,11 @@ def _load(backend: str, arguments: dict[str, Any]) -> Any:
             parts = [list(islice(results, count)) for count in counts]
             return [(sum(each for each, _ in part), all(greedy for _, greedy in part)) for part in parts]
 
+    return Model
+
+
+def _load(backend: str, arguments: dict[str, Any]) -> Any:
+    class Model(_with_our_rules(get_model(backend), Path(arguments["pretrained"]))):  # type: ignore[misc]
         def sample(self, requests: list[Any], disable_tqdm: bool = True) -> Any:
             """Decode in context: by itself, a continuation can lose its first space, and so its indentation."""
             anchor, decode = self.tokenizer.encode("a", add_special_tokens=False), self.tokenizer.decode

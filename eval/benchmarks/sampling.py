@@ -36,13 +36,13 @@ def sample(lm: Any, benchmark: Benchmark, settings: Evaluation, temperature: flo
         raise InputError(f"--max-new-tokens: the model's context has only {lm.max_length:,} tokens; set it lower")
     options = {"until": defaults["until"], "max_gen_toks": new_tokens}
     options |= {"do_sample": temperature > 0, "temperature": temperature}
-    if temperature and settings.backend == "hf":
+    if temperature and settings.backend == "hf" and not settings.served_by:
         options |= {"top_k": 0, "top_p": 1.0}  # transformers would keep only the likeliest 50
 
     def request(problem: int, number: int) -> Instance:
         """Give vLLM a seed per request: torch's does not reach it, so its replicas would all draw the same."""
         seed = seed_for(settings.seed, benchmark.name, problem, number) % 2**31
-        seeded = options | ({"seed": seed} if settings.backend == "vllm" else {})
+        seeded = options | ({"seed": seed} if settings.backend == "vllm" and not settings.served_by else {})
         return Instance("generate_until", docs[problem], (prompts[problem], seeded), 0)
 
     task.set_fewshot_seed(1234)  # the harness's own

@@ -12,7 +12,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import filelock
 import lm_eval.evaluator
 import numpy as np
 from lm_eval.loggers import EvaluationTracker
@@ -21,6 +20,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from data_pipeline.errors import InputError
+from data_pipeline.locks import locked
 from data_pipeline.manifest import checksum
 from megatron_ext.checkpoint.store import SCORE, mark_evaluated, waiting
 from megatron_ext.config.recipe import Evaluation, Recipe
@@ -36,7 +36,7 @@ from .sampling import GENERATIONS, judge, sample
 from .sandbox import Sandbox
 from .tasks import Benchmark, load_benchmarks, sampled_names
 
-VLLM_CHUNK_SIZE = 1024  # samples; vLLM batches them itself
+VLLM_CHUNK_SIZE = 1024  # samples; vLLM, or a server, batches them itself
 AUTO_CHUNK_SIZE = 64
 HARNESS_NEW_TOKENS = 256
 # Part of a score's settings, and raised when a release mends what could move a result, so that none is reused.
@@ -69,7 +69,7 @@ def evaluate_model(
     devices = devices_for(settings)
     home.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        stack.enter_context(filelock.FileLock(home / ".lock"))
+        stack.enter_context(locked(home / ".lock"))
 
         @cache
         def lm() -> Any:
@@ -89,7 +89,11 @@ def evaluate_model(
                         revision = {} if sound else {"revision": REVISION}
                         file = home / _name(benchmark, model, shared | revision) / GENERATIONS
                         batch = settings.batch_size if isinstance(settings.batch_size, int) else AUTO_CHUNK_SIZE
-                        chunk_size = VLLM_CHUNK_SIZE if settings.backend == "vllm" else batch * len(devices)
+                        chunk_size = (
+                            VLLM_CHUNK_SIZE
+                            if settings.backend == "vllm" or settings.served_by
+                            else batch * len(devices)
+                        )
                         cut = sample(lm(), benchmark, settings, temperature, file, chunk_size)
                         score = judge(benchmark, settings, temperature, file).model_copy(update={"cut": cut})
                     else:
@@ -106,6 +110,8 @@ def _choices(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the settings that determine a sample, and those that determine the score."""
     shared = {"harness": version("lm_eval"), "backend": settings.backend, "precision": precision}
+    if settings.served_by:  # by its hash, since a URL or a command may hold a secret
+        shared |= {"backend": "server", "precision": "the server's", "server": checksum(settings.served_by.encode())}
     choices: dict[str, Any] = {"num_fewshot": settings.num_fewshot, **shared}
     if not benchmark.problems:
         return choices, choices | {"limit": settings.limit, "max_new_tokens": settings.max_new_tokens}

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-import filelock
 import numpy as np
 import torch
 
 from data_pipeline.atomic import write_file
+from data_pipeline.locks import locked
 from data_pipeline.manifest import checksum
 
 from .draft_length import DraftLengthPolicy
@@ -36,7 +36,7 @@ def cycle_costs(network: Network, rows: int, sampler: Sampler) -> list[float]:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foresight" / "draft-costs"
     folder.mkdir(parents=True, exist_ok=True)
     file = folder / f"{checksum(key.encode())}.json"
-    with filelock.FileLock(folder / ".lock"):
+    with locked(folder / ".lock"):
         if not file.exists():
             # Use a separate generator, so that the run that measures gives the same text as later ones.
             costs = _measure(network, rows, replace(sampler, generator=torch.Generator(device)))

@@ -37,6 +37,11 @@ def losses(groups: list[Group]) -> list[Chart]:
         curve = by_tokens(record, key) if record.token_flops else {}
         return {record.teacher_flops + tokens * (record.token_flops or 0): value for tokens, value in curve.items()}
 
+    def by_hours(record: Record, key: str) -> Curve:
+        return {
+            record.hours[step]: value for step, value in record.metrics.get(key, {}).items() if step in record.hours
+        }
+
     def by_epochs(record: Record, key: str) -> Curve:
         sources = [series for name, series in record.metrics.items() if name.endswith("/epochs")]
         curve = {fmean(each[step] for each in sources): value for step, value in record.metrics.get(key, {}).items()}
@@ -47,7 +52,7 @@ def losses(groups: list[Group]) -> list[Chart]:
     for title, key, rows in [("Training loss", "loss/ntp", ""), *validated]:
         axes = {"tokens": by_tokens, "FLOPs, with the teacher's": by_flops}
         if "val" in key:
-            axes["epochs"] = by_epochs
+            axes |= {"epochs": by_epochs, "GPU-hours, with the teacher's": by_hours}
         for xlabel, curve in axes.items():
             lines, unit = lines_of(groups, partial(curve, key=key)), xlabel.split(",")[0]
             lines = [line for line in lines if rows in ("", groups[line.number].first.held_out)]

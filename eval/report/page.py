@@ -26,7 +26,8 @@ def write_report(paths: list[Path], out: Path) -> list[str]:
 
     records = find_records(paths)
     groups, decodings = group_records(records), find_decodings(paths, records)
-    main, warnings = tables.results(groups), cautions(groups)
+    main = [*tables.best_settings(groups), *tables.results(groups), *tables.by_source(groups)]
+    warnings = cautions(groups)
     others = [*tables.diversity(groups), *tables.decoding(decodings), *tables.speed(groups)]
     sections = {
         "Losses": charts.losses(groups),

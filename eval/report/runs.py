@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,6 +52,7 @@ class Record:
     analysis: Analysis | None = None
     decoding: Decoding | None = None
     cautions: list[str] = field(default_factory=list)
+    hours: Series = field(default_factory=dict)  # of all its devices together, the teacher's training included
 
     @property
     def step(self) -> int:
@@ -110,12 +112,13 @@ def _read_run(folder: Path, name: str) -> Record:
         conditions[SCHEDULE] = _schedule(recipe, metrics.get("lr", {}), last.record.run.last_step)
         conditions["branched at"] = last.record.run.parent and last.record.run.parent[0]
 
-    token_flops, teacher_flops = None, 0.0
+    token_flops, teacher_flops, hours = None, 0.0, {}
     if last and metrics.get("tokens"):
         seq_len = round(metrics["tokens"][steps] / steps / recipe.train.global_batch)
         teacher = _teacher_of(recipe, run, last)
         if teacher is not None or not last.record.run.teacher:
             token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
+            hours = _hours_with_teacher(recipe, metrics, teacher)
         if teacher is not None:
             if teacher.record.step < last.record.run.last_step and not recipe.teacher.train.keys() & set(LENGTHS):
                 cautions.append(
@@ -126,7 +129,9 @@ def _read_run(folder: Path, name: str) -> Record:
     objectives = sorted(recipe.objectives)
     metrics |= {AHEAD + key: {steps: value} for key, value in _looking_ahead(analysis, decoding, steps).items()}
     about = recipe.seed, objectives, method, conditions
-    return Record(name, scores, folder, *about, metrics, token_flops, teacher_flops, analysis, decoding, cautions)
+    return Record(
+        name, scores, folder, *about, metrics, token_flops, teacher_flops, analysis, decoding, cautions, hours
+    )
 
 
 def _validation_rows(recipe: Recipe, metrics: dict[str, Series]) -> int:
@@ -180,6 +185,24 @@ def _read_metrics(file: Path) -> dict[str, Series]:
             if value is not None:
                 metrics[key][line["step"]] = value
     return dict(metrics)
+
+
+def _hours(recipe: Recipe, metrics: dict[str, Series]) -> Series:
+    """Return the device-hours that training steps have taken, up to each step."""
+    speeds, ranks = metrics.get("tokens_per_second", {}), metrics.get("speed/ranks", {})
+    seconds = (
+        metrics["tokens"][step] / step / speed * ranks.get(step, recipe.parallel.ranks)
+        for step, speed in speeds.items()
+    )
+    return {step: total / 3600 for step, total in zip(speeds, accumulate(seconds), strict=True)}
+
+
+def _hours_with_teacher(recipe: Recipe, metrics: dict[str, Series], teacher: Checkpoint | None) -> Series:
+    before: float | None = 0
+    if teacher is not None:
+        theirs = _hours(teacher.run.recipe(), _read_metrics(teacher.run.metrics)) if teacher.run.exists else {}
+        before = theirs.get(teacher.record.step)
+    return {} if before is None else {step: before + each for step, each in _hours(recipe, metrics).items()}
 
 
 def _teacher_of(recipe: Recipe, run: RunDirectory, student: Checkpoint) -> Checkpoint | None:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
@@ -11,9 +13,14 @@ from scipy import stats
 
 from ..scores import Decoding, Items, Score
 from .groups import Group, baseline_of, differing, validation_sets
-from .runs import AHEAD, LOSS, Record
+from .runs import AHEAD, LOSS, SCHEDULE, Record
 
-INCIDENTAL = ("harness", "backend", "precision")  # they move a score by rounding, and make no column of their own
+INCIDENTAL = (
+    "harness",
+    "backend",
+    "precision",
+    "server",
+)  # they move a score by rounding, and make no column of their own
 BEST = "best validation loss"
 RESAMPLES = 2000
 BATCH_SIZE = 100  # resamples
@@ -108,13 +115,45 @@ def results(groups: list[Group]) -> list[Table]:
     return [table for table in (absolute, relative) if table.rows]
 
 
+def best_settings(groups: list[Group]) -> list[Table]:
+    """Compare each arm at the setting with its lowest validation loss, among runs on the same data and tokens."""
+    arms: dict[str, dict[str, list[Group]]] = defaultdict(lambda: defaultdict(list))
+    for group in (group for group in groups if len(_finals(group, LOSS)) == len(group.records)):
+        record, tokens = group.first, group.first.metrics.get("tokens", {}).get(group.first.step)
+        budget = [record.held_out, tokens, *map(record.conditions.get, ("data.unique_tokens", SCHEDULE))]
+        arms[json.dumps(budget)][" + ".join(record.objectives or ["ntp"])].append(group)
+    rows: list[list[Cell]] = []
+    for alike in (alike for alike in arms.values() if any(len(each) > 1 for each in alike.values())):
+        best = {name: min(each, key=lambda group: fmean(_finals(group, LOSS))) for name, each in alike.items()}
+        for name, group in best.items():
+            gap = _final_gap(group, best["ntp"], LOSS, "") if "ntp" in best and name != "ntp" else ""
+            tried = Figure(len(alike[name]), str(len(alike[name])))
+            rows.append([group.label, tried, _mean_cell(_finals(group, LOSS), len(group.records)), gap])
+    note = "The best is chosen on these same validation rows, which flatters an arm that had more settings."
+    header = ["objective", "settings tried", "validation loss", "difference from NTP's best"]
+    return [Table("Each objective at its best setting", note, header, rows)] * bool(rows)
+
+
+def by_source(groups: list[Group]) -> list[Table]:
+    found = (re.fullmatch("val/source/(.*)/loss/ntp", key) for group in groups for key in group.first.metrics)
+    names, sets = {match[0]: match[1] for match in found if match}, validation_sets(groups)
+    columns = [(key, held_out) for key in sorted(names) for held_out in sets]
+    rows: list[list[Cell]] = [
+        [group.label, *(_mean_cell(_finals(group, *column), len(group.records)) for column in columns)]
+        for group in groups
+    ]
+    header = ["objective", *(names[key] + sets[held_out] for key, held_out in columns)]
+    return [Table("Validation loss by source", "That of the next token, in nats.", header, rows)] * bool(names)
+
+
 def speed(groups: list[Group]) -> list[Table]:
     rows: list[list[Cell]] = []
     for group in groups:
         rows += [[record.name, group.label, *_speed_cells(record)] for record in group.records if record.step]
-    header = ["run", "objective", "seed", "tokens", "FLOPs", "tokens a second", "MFU"]
+    header = ["run", "objective", "seed", "tokens", "FLOPs", "GPU-hours", "tokens a second", "MFU"]
     note = (
-        "FLOPs include training the teacher and running it. Speed is the median over steps, on each run's own hardware."
+        "FLOPs and GPU-hours include training the teacher and running it. The hours count training steps alone, and on "
+        "a CPU each rank counts as a GPU. Speed is the median over steps, on each run's own hardware."
     )
     return [Table("Runs and speed", note, header, rows)] * bool(rows)
 
@@ -123,7 +162,14 @@ def _speed_cells(record: Record) -> list[Cell]:
     metrics, tokens = record.metrics, record.metrics["tokens"][record.step]
     flops = record.token_flops * tokens + record.teacher_flops if record.token_flops else None
     tps, mfu = (median(metrics[key].values()) if key in metrics else None for key in ("tokens_per_second", "speed/mfu"))
-    figures = [(record.seed, "d"), (tokens, ",.0f"), (flops, ".3g"), (tps, ",.0f"), (mfu, ".1%")]
+    figures = [
+        (record.seed, "d"),
+        (tokens, ",.0f"),
+        (flops, ".3g"),
+        (record.hours.get(record.step), ",.3g"),
+        (tps, ",.0f"),
+        (mfu, ".1%"),
+    ]
     return ["" if value is None else Figure(value, format(value, spec)) for value, spec in figures]
 
 

@@ -203,7 +203,7 @@ def mark_evaluated(checkpoint: Checkpoint, settings: Evaluation) -> None:
 
 
 def _receipt(checkpoint: Checkpoint, settings: Evaluation) -> Path:
-    asked = checkpoint.id + settings.model_dump_json(exclude={"every", "device", "batch_size"})
+    asked = checkpoint.id + settings.model_dump_json(exclude={"every", *Evaluation.MEANS})
     # After an edit of the tasks' files it waits again, and the scores' own fingerprints say what must be redone.
     files = [
         *map(Path, settings.data.values()),

@@ -47,7 +47,7 @@ def add_workload_options(parser: ArgumentParser) -> None:
 
 def add_evaluation_commands(commands: Any) -> None:
     add = add_command(commands, "eval", "evaluate:evaluate", "score models with lm-evaluation-harness")
-    add("models", metavar="MODEL", nargs="*", help=MODEL)
+    add("models", metavar="MODEL", nargs="*", help=f"a study, {MODEL}")
     add("--tasks", metavar="A,B", type=_listed, help="the harness's tasks, or a suite such as fsp")
     add("--out", metavar="DIR", type=Path, help="default: the run's own eval/")
     add("--data", metavar="TASK[:SPLIT]=FILE", action="append", help="JSONL or Parquet in place of the hub's data")
@@ -59,6 +59,8 @@ def add_evaluation_commands(commands: Any) -> None:
     add("--batch-size", "--batch_size", metavar="N|auto", help="default: 8")
     add("--device", metavar="A,B", help="such as cpu or cuda:0,cuda:1; default: every GPU, else the CPU")
     add("--backend", choices=["hf", "vllm"], help="default: hf")
+    add("--server", metavar="URL", help="an OpenAI-compatible server that has the model, such as http://node:8000/v1")
+    add("--server-command", metavar="COMMAND", help="a shell command that serves $MODEL on $PORT, for each model")
     add("--samples", metavar="N", type=positive, help="for each maths or code problem; default: 16")
     add("--temperatures", metavar="A,B", type=_listed, help="default: 0.8; at 0 there is one sample")
     add("--max-new-tokens", metavar="N", type=positive, help="default: the task's own, else 512")

@@ -16,7 +16,7 @@ from ..runs.directory import RECORD, RunDirectory
 
 
 def check_arguments(arguments: Namespace) -> None:
-    if "recipe" in arguments:
+    if getattr(arguments, "recipe", None):
         recipe = check_keys(load_tree(arguments.recipe, arguments.overrides))
         if arguments.run == "train:train" and recipe.branch_from and not RunDirectory(recipe.run_dir).exists:
             with about("branch_from"):
@@ -47,7 +47,7 @@ def _check_evaluation(arguments: Namespace) -> None:
     given = evaluation_keys(arguments)
     if not (arguments.models or arguments.fetch):
         raise InputError("name a MODEL: a run, a checkpoint, a Hugging Face folder or a hub name")
-    if arguments.waiting and (others := set(given) - {"device", "batch_size"}):
+    if arguments.waiting and (others := set(given) - set(Evaluation.MEANS)):
         raise InputError(f"--waiting takes the run's own settings; leave out --{min(others).replace('_', '-')}")
     if not (arguments.waiting or given.get("tasks")):
         raise InputError(f"--tasks is missing; name the harness's tasks, or the suite {' or '.join(SUITES)}")

@@ -33,7 +33,9 @@ def prepare(arguments: Namespace) -> None:
         raise InputError("--shard-mb must be above 0 and at most 1024")
     options, shard_bytes = _options(arguments), round(arguments.shard_mb * 2**20)
     inputs = arguments.sources, arguments.tokenizer, arguments.seq_len
-    preparation = Preparation(*inputs, arguments.out, arguments.val_fraction, options, arguments.workers, shard_bytes)
+    preparation = Preparation(
+        *inputs, arguments.out, arguments.val_fraction, options, arguments.workers, shard_bytes, dedup=arguments.dedup
+    )
     if ranks and not arguments.merge:
         preparation.tokenize(rank, ranks)
         print(f"Rank {rank} of {ranks} is done. When all are, run the command once more with --merge.")

@@ -6,11 +6,13 @@ from pathlib import Path
 from tabulate import tabulate
 
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import CONFIG
 from megatron_ext.eval.benchmarks.scoring import evaluate_model, evaluate_waiting, prepare
 from megatron_ext.eval.benchmarks.tasks import load_benchmarks
 from megatron_ext.eval.models import Model
 from megatron_ext.eval.scores import Score
 
+from ..checkpoint.store import Checkpoint
 from ..config.recipe import Evaluation, Recipe
 from ..config.section import parse_section
 from ..monitoring.progress import warn
@@ -19,14 +21,14 @@ from .checks import evaluation_keys
 
 
 def evaluate(arguments: Namespace) -> None:
-    given = evaluation_keys(arguments)
+    given, names = evaluation_keys(arguments), [each for name in arguments.models for each in _runs_of(name)]
     if arguments.waiting:
-        for name in arguments.models:
+        for name in names:
             for scores in evaluate_waiting(_waiting_recipe(Path(name)), given):
                 _show(scores)
             print(f"No checkpoint of {name} waits any more.")
         return
-    settings, models = parse_section(Evaluation, given), [Model.named(name) for name in arguments.models]
+    settings, models = parse_section(Evaluation, given), [Model.named(name) for name in names]
     if arguments.fetch:
         print(f"The data of {', '.join(each.name for each in load_benchmarks(settings))} is at hand.")
         return
@@ -34,6 +36,19 @@ def evaluate(arguments: Namespace) -> None:
         raise InputError(f"--out is missing, and {without_run[0]} has no run to keep its results in")
     benchmarks = prepare(settings)
     _show([score for model in models for score in evaluate_model(model, benchmarks, settings, arguments.out)])
+
+
+def _runs_of(name: str) -> list[str]:
+    """Return the finished runs of a study, or any other model as it was named."""
+    is_model = not Path(name).is_dir() or Path(name, CONFIG).exists()
+    if is_model or not (members := RunDirectory(name).members()):
+        return [name]
+    finished = [run for run in members if run.checkpoint_folders() and Checkpoint.latest(run.path).finished]
+    if not finished:
+        raise InputError(f"no run of the study {name} has finished")
+    if len(finished) < len(members):
+        warn(f"{len(members) - len(finished)} of the {len(members)} runs of {name} have not finished, and are left out")
+    return [str(run.path) for run in finished]
 
 
 def _waiting_recipe(path: Path) -> Recipe:

@@ -22,7 +22,10 @@ def run(words: list[str]) -> None:
     if getattr(arguments, "nodes", None) or getattr(arguments, "gpus", None):
         arguments.overrides.append("parallel.dp=null")  # --nodes or --gpus sets dp, so the old one must not be checked
     module, function = arguments.run.split(":")
-    if module != "bench":  # which runs with little but torch installed
+    if module not in (
+        "bench",
+        "status",
+    ):  # the first runs with little but torch installed, and the second is in a hurry
         from .checks import check_arguments  # after `--help`, which needs nothing
 
         check_arguments(arguments)
@@ -84,8 +87,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="write the scripts, and queue nothing")
     add_command(commands, "submit", "train:submit", "queue a recipe's jobs with Slurm", recipe, slurm)
 
-    add = add_command(commands, "study", "train:study", "sweep objectives x seeds x data budgets", recipe, slurm)
+    add = add_command(commands, "study", "train:study", "sweep objectives, seeds and any key", recipe, slurm)
     add("--submit", dest="run", action="store_const", const="train:submit_a_study", help="to Slurm")
+
+    add = add_command(commands, "doctor", "doctor:doctor", "check in a minute what would fail later")
+    add("recipe", metavar="RECIPE", nargs="?", help="also check its data, access and disk space")
+    add("overrides", metavar="key=value", nargs="*", default=[])
+
+    add = add_command(commands, "status", "status:status", "say how a run or a study is going")
+    add("folder", metavar="RUN", type=Path, help="a run or a study")
+    add("--json", action="store_true")
 
     add = add_command(commands, "export", "export:export_checkpoint", "write a checkpoint as a Hugging Face Llama")
     add("source", metavar="RUN", type=Path, help="a run (for its latest checkpoint), or a checkpoint")
@@ -122,6 +133,7 @@ def _add_data(data: argparse.ArgumentParser, recipe: argparse.ArgumentParser) ->
     add("--tokenizer", metavar="NAME_OR_DIR", required=True, help="a folder, a sentencepiece model file or a hub name")
     add("--seq-len", metavar="N", type=positive, required=True, help="tokens in a row")
     add("--val-fraction", metavar="F", type=float, default=0.01, help="of documents; default: 0.01")
+    add("--dedup", action="store_true", help="drop documents whose text came before")
     add("--workers", metavar="N", type=positive, help="default: every core")
     add("--shard-mb", metavar="MB", type=float, default=32, help="a shard's tokens; default: 32")
     add("--rank", metavar="R", type=int, help="tokenize only share R, from 0, of --ranks")

@@ -27,6 +27,7 @@ from ..monitoring.progress import say, warn
 from ..planning.estimate import Estimator
 from ..planning.hardware import local_hardware
 from ..planning.layouts import fit_to_this_machine
+from ..runs.directory import RunDirectory
 from ..training.loop import Callback
 
 
@@ -55,6 +56,7 @@ def study(arguments: Namespace) -> None:
     if arguments.dry_run:
         say("\n".join(f"to do: {recipe.run_dir}" for recipe, _ in missing) or "Nothing is missing.")
         return
+    RunDirectory(loaded.base.run_dir).write_members(recipe.run_dir for recipe, _ in loaded.runs)
     for dataset in data:
         dataset.make()
     with closing(LocalRanks()) as ranks:

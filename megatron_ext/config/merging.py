@@ -9,6 +9,7 @@ import megatron_ext.recipes as recipes
 from data_pipeline.errors import InputError
 
 from .model import TransformerConfig
+from .recipe import Recipe
 from .section import suggest
 from .yaml_files import MAX_DEPTH, parse_yaml
 from .yaml_files import Tree as Tree
@@ -56,8 +57,18 @@ def override_layer(overrides: list[str]) -> Tree:
         value: Any = parse_yaml(text, key) if text.startswith(("[", "{")) or text == "null" else text
         if key == "plugins":
             value = _listed(value)
-        tree = merge(tree, nested(key, value), drop_alternatives=False)
+        first, *rest = key.split(".")
+        # A swept key stays dotted, so that it does not replace a list of objectives.
+        layer = {first: {".".join(rest): value}} if first == "sweep" and is_swept_key(rest) else nested(key, value)
+        tree = merge(tree, layer, drop_alternatives=False)
     return tree
+
+
+def is_swept_key(names: list[str]) -> bool:
+    """Say whether the names under `sweep` are a recipe's key. A section under an arm's name changes that arm."""
+    if names[:1] == ["objectives"]:
+        return len(names) > 2 and names[2] not in Recipe.model_fields
+    return bool(names) and names[0] in Recipe.model_fields
 
 
 def nested(dotted_key: str, value: Any) -> Tree:

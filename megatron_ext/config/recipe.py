@@ -4,7 +4,7 @@ import os
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, field_validator
 
@@ -47,6 +47,7 @@ class Prepare(Section):
     tokenizer: str | None = None
     vocab_size: Width = DEFAULT_VOCABULARY
     val_fraction: BelowOne = 0.01
+    dedup: bool = False
     text_column: str = "text"
     separator: Annotated[str, AfterValidator(with_escapes)] | None = None
     format: FileFormat | None = None
@@ -72,8 +73,13 @@ class Data(Section):
     unique_tokens: Size | None = None
     subset_seed: Count = 0
     reverse: bool = False
-    cache_dir: str = "~/.cache/foresight"
+    cache_dir: str | None = None
     cache_limit: ByteSize = ByteSize(50 * 10**9)
+
+    @field_validator("mixture", mode="before")
+    @classmethod
+    def _without_null_sources(cls, given: Any) -> Any:
+        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
 
     @field_validator("testbed", mode="before")
     @classmethod
@@ -88,6 +94,8 @@ class Data(Section):
 
     @property
     def cache(self) -> Cache:
+        if self.cache_dir is None:
+            return Cache.on_this_node(self.cache_limit)
         return Cache(Path(self.cache_dir).expanduser(), self.cache_limit)
 
 
@@ -128,7 +136,7 @@ class Train(Section):
     max_skipped: Count = 10
     skip_batches: list[tuple[Size, Size]] = []
     max_minutes: Positive | None = None
-    hang_minutes: Positive = 30.0
+    hang_minutes: Positive | None = None
 
     @field_validator("skip_batches")
     @classmethod
@@ -173,6 +181,8 @@ class Wandb(Section):
 class Evaluation(Section):
     """Configures evaluation during a run, and holds the options of `foresight eval`."""
 
+    MEANS: ClassVar = ("device", "batch_size", "server", "server_command")  # these say how, and not what
+
     tasks: list[str] = []
     every: Count = 0  # by default only the last step
     data: dict[str, Location] = {}
@@ -182,6 +192,8 @@ class Evaluation(Section):
     batch_size: Size | Literal["auto"] = 8
     device: str | None = None
     backend: Literal["hf", "vllm"] = "hf"
+    server: str | None = None  # the URL of an OpenAI-compatible one that has the model
+    server_command: str | None = None  # starts one, given $MODEL and $PORT
     samples: Annotated[Size, Field(le=10_000)] | None = None
     temperatures: list[Amount] = []
     max_new_tokens: Size | None = None
@@ -193,6 +205,10 @@ class Evaluation(Section):
     @classmethod
     def _with_commas(cls, given: Any) -> Any:
         return [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
+
+    @property
+    def served_by(self) -> str | None:
+        return self.server or self.server_command
 
     def samples_at(self, temperature: float) -> int:
         return (self.samples or 16) if temperature else 1

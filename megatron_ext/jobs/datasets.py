@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 from data_pipeline.hugging_face import TOKENIZER_FILES
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.load.storage import is_remote
+from data_pipeline.locks import locked
 from data_pipeline.manifest import MANIFEST, checksum
 from data_pipeline.prepare.origin import Origin
 from data_pipeline.prepare.preparation import Preparation
@@ -54,6 +53,7 @@ class PendingText:
             settings.val_fraction,
             self.settings.options,
             patient=True,
+            dedup=settings.dedup,
         )
         if rank is None:
             preparation.run()
@@ -63,7 +63,7 @@ class PendingText:
     def _set_up(self, home: Path) -> str:
         settings, record, trained = self.settings, home / SETTINGS, home / "tokenizer"
         home.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(home.with_name(".data.lock")):  # the jobs of an array start together
+        with locked(home.with_name(".data.lock")):  # the jobs of an array start together
             if _settings_in(home) is None and any(path.exists() for path in (record, trained, self.out)):
                 raise InputError(f"data.prepare: {home} is in its way; set data.path, or choose another run_dir")
             home.mkdir(exist_ok=True)
@@ -160,7 +160,10 @@ def _change(path: Path, settings: Prepare) -> str | None:
         load_tokenizer(settings.tokenizer).fingerprint != dataset.tokenizer().fingerprint
     ):
         return f"tokenizer: {settings.tokenizer} gives other ids"
-    if origin := Origin.read(path):
+    origin = Origin.read(path)
+    if settings.dedup != bool(origin and origin.dedup):
+        return f"dedup: {not settings.dedup} -> {settings.dedup}"
+    if origin:
         return origin.change(path, settings.sources, settings.options, settings.val_fraction)
     # Before 0.4 a dataset did not record its text, and only a run's own recorded its settings.
     before, now = (each.model_dump(exclude={"tokenizer", "vocab_size"}) for each in (stored or settings, settings))

@@ -3,27 +3,31 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from data_pipeline.errors import InputError, Stopped
+from data_pipeline.errors import InputError, Stopped, about
 
 from ..checkpoint.export import export_run
 from ..checkpoint.store import Checkpoint
 from ..config.recipe import Recipe
 from ..engine.backends import check_backends
 from ..engine.spec import dtype_of
+from ..launch.doctor import NodeError, check_compiler
 from ..launch.local import LocalRanks
-from ..launch.stopping import StopRequest, Watchdog
+from ..launch.stopping import StopRequest
+from ..launch.watchdog import Watchdog
 from ..launch.world import RankInfo, join
 from ..monitoring.progress import in_bytes, say
+from ..monitoring.provenance import provenance
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
+from ..runs.events import attempt, blame, record_end, this_node
 from ..runs.history import drop_steps_after
 from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
 from ..training.collapse import CollapseCallback
@@ -52,7 +56,9 @@ def train_job(
                     _check_memory(run)
                 ranks.run(partial(run_phases, job, callbacks), layout.ranks, layout.device, hang_minutes, deadline)
         else:
-            stop, device = StopRequest(deadline), join(ranks, layout.device, hang_minutes)
+            stop = StopRequest(deadline)
+            with _failures_recorded(RunDirectory(recipe.run_dir), ranks.rank):
+                device = join(ranks, layout.device, hang_minutes)
             job = on_rank_zero(partial(_claim_and_plan, recipe, callbacks, only, held), shared=InputError)
             _as_one_rank(job, callbacks, device, stop)
         if not only and (isinstance(ranks, LocalRanks) or ranks.rank == 0):
@@ -64,6 +70,33 @@ def train_job(
 
 def run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, stop: StopRequest) -> None:
     """Train what is left of a job. Every rank must call this."""
+    with _failures_recorded(job.student.directory, dist.get_rank()):
+        if device.type == "cuda" and (job.student.recipe.speed.compile or job.student.recipe.speed.losses != "torch"):
+            with about(this_node()):
+                check_compiler()
+        _run_phases(job, callbacks, device, stop)
+
+
+@contextmanager
+def _failures_recorded(run: RunDirectory, rank: int) -> Iterator[None]:
+    """Record the first error with its host, before this rank's end makes the others fail too."""
+    try:
+        yield
+    except Stopped:
+        raise
+    except Exception as error:
+        # The input would fail on any node. A broken connection is the doing of another rank, perhaps a killed one.
+        is_input = isinstance(error, InputError) and not isinstance(error, NodeError)
+        is_echo = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+        if not is_echo and blame(run, "" if is_input else this_node()):
+            where = f"rank {rank} on {this_node()} failed: {type(error).__name__}: {error}"
+            record_end(run, error if is_input else RuntimeError(where))
+            if not is_input and "SLURM_JOB_ID" in os.environ:
+                print(f"The first error: {where.splitlines()[0]}", file=sys.stderr, flush=True)
+        raise
+
+
+def _run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, stop: StopRequest) -> None:
     student, teacher = job.student, job.teacher
     if job.teacher_phase is not None:
         teacher = _run_phase(job.teacher_phase, "teacher", callbacks, device, stop, teacher=None)
@@ -92,7 +125,7 @@ def _run_phase(
             else [ConsoleCallback(run, label, step), MetricsCallback(run, step), CollapseCallback(recipe)]
         )
         callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *extra, *own, stop)]
-        callbacks.append(held.enter_context(Watchdog(60 * recipe.train.hang_minutes, dist.get_rank())))
+        callbacks.append(held.enter_context(Watchdog(recipe.train.hang_minutes, dist.get_rank())))
         callbacks.append(CheckpointCallback(run))
         train(trainer := Trainer(run, device, teacher, resume), callbacks)
     if trainer.step < run.last_step:
@@ -127,7 +160,14 @@ def _claim_and_plan(recipe: Recipe, callbacks: Sequence[Callback], only: Phase |
     if job.done:  # no rank will write it, and its evaluation may have changed
         directory.write_recipe(job.student.recipe)
         drop_steps_after(directory.metrics, job.student.last_step)
-    return replace(job, only=only, done=job.teacher_phase is None if only == "teacher" else job.done)
+    job = replace(job, only=only, done=job.teacher_phase is None if only == "teacher" else job.done)
+    if not job.done:
+        last_steps = {
+            "last_step": job.student.last_step,
+            "teacher_steps": job.teacher_phase and job.teacher_phase.last_step,
+        }
+        held.enter_context(attempt(directory, **last_steps, **provenance(job.student.mixture)))
+    return job
 
 
 def _as_one_rank(job: Job, callbacks: Sequence[Callback], device: torch.device, stop: StopRequest) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -18,6 +17,7 @@ from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 from data_pipeline.load.loader import Loader
 from data_pipeline.load.shards import Shards
+from data_pipeline.locks import locked
 from data_pipeline.manifest import SPLITS, checksum
 from data_pipeline.mds import is_written, write_index, write_shard
 from data_pipeline.writing import rows_per_shard
@@ -149,7 +149,7 @@ def _begin(stores: list[Store], locks: ExitStack) -> list[tuple[Store, int]]:
     for store in stores:
         if not (store.folder / "index.json").exists():
             store.folder.mkdir(parents=True, exist_ok=True)
-            locks.enter_context(filelock.FileLock(store.folder / ".lock"))  # students of one teacher may start together
+            locks.enter_context(locked(store.folder / ".lock"))  # students of one teacher may start together
         _check_record(store)
         if not (store.folder / STATES_RECORD).exists():
             write_file(store.folder / STATES_RECORD, json.dumps(store.record).encode())

@@ -5,23 +5,16 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
-from math import prod
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field, field_validator
 
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
 
 from ..checkpoint.export import is_exported
 from ..checkpoint.store import newest_whole, waiting
-from ..config.merging import ALTERNATIVES, LENGTHS, Tree, merge
+from ..config.merging import ALTERNATIVES, LENGTHS, merge
 from ..config.recipe import Recipe
-from ..config.section import Count, Section, Size, parse_section
 from ..monitoring.progress import say
-from ..objectives.registry import Registry
 from ..runs.directory import RunDirectory
 from ..runs.identity import FREE_KEYS
 from ..runs.migrations import is_from_0_3, without_earlier_behaviour
@@ -29,28 +22,8 @@ from ..training.run import Run
 from .datasets import Pending, pending_data, with_data_path
 from .job import check_before_data, plan_job
 from .recipes import from_tree, load_tree
+from .sweep import points_of
 from .teacher import needs_teacher, teacher_recipe
-
-MAX_RUNS = 10_000
-PLAIN = "ntp"  # the name for no objective
-
-
-class Sweep(Section):
-    objectives: Annotated[dict[str, Any], Field(min_length=1)] | None = None  # by name, changes to the recipe
-    seeds: list[Count] = []
-    unique_tokens: list[Size | None] = []
-
-    @field_validator("objectives", mode="before")
-    @classmethod
-    def _named_by_their_objectives(cls, given: Any) -> Any:
-        return dict.fromkeys(map(str, given)) if isinstance(given, list) else given
-
-    @field_validator("seeds", "unique_tokens")
-    @classmethod
-    def _distinct(cls, values: list[Any]) -> list[Any]:
-        if len(set(values)) < len(values):
-            raise ValueError("a value is given twice; give each once")
-        return values
 
 
 @dataclass(frozen=True)
@@ -80,13 +53,13 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
     if "sweep" not in tree:
         example = "`sweep: {seeds: [0, 1]}`"
         raise InputError(f"sweep: {name} has none; add one, such as {example}, or use `foresight train`")
-    sweep = parse_section(Sweep, tree.pop("sweep"), "sweep")
+    sweep = tree.pop("sweep")
     base = fit(from_tree(tree))
     path = with_data_path(base).data.path
     runs: dict[str, tuple[Recipe, Recipe | None]] = {}
     begun = {_arm(file.parent.name): RunDirectory(file.parent) for file in Path(base.run_dir).glob("*/checkpoints")}
     old = next((run for run in begun.values() if run.exists and is_from_0_3(run.stored_keys())), None)
-    for label, changes in _points(sweep, base):
+    for label, changes in points_of(sweep, base).items():
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
@@ -109,46 +82,6 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
 def _arm(label: str) -> str:
     """Return a run's name without its seed and its budget of tokens."""
     return re.sub(r"((^|-)unique(\d+|-all))?((^|-)seed\d+)?$", "", label)
-
-
-def _points(sweep: Sweep, base: Recipe) -> list[tuple[str, Tree]]:
-    known = [PLAIN, *Registry(list(map(Path, base.plugins))).names]
-    variants = [
-        (name, _variant(name, changes, list(base.objectives), known))
-        for name, changes in (sweep.objectives or {}).items()
-    ]
-    budgets = [(f"unique{tokens or '-all'}", {"data": {"unique_tokens": tokens}}) for tokens in sweep.unique_tokens]
-    seeds = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
-    axes: list[Any] = [axis for axis in (variants, budgets, seeds) if axis]
-    if not axes or prod(map(len, axes)) > MAX_RUNS:
-        raise InputError(f"sweep: it must make 1 to {MAX_RUNS:,} runs; list objectives, seeds or unique_tokens")
-    points = []
-    for choice in product(*axes):
-        changes: Tree = {}
-        for _, layer in choice:
-            changes = merge(changes, layer, drop_alternatives=False)
-        points.append(("-".join(label for label, _ in choice), changes))
-    return points
-
-
-def _variant(name: str, changes: Any, already_on: list[str], known: list[str]) -> Tree:
-    """Return a variant's changes. The name `a+b` means exactly those objectives, and `ntp-fast` starts from none."""
-    key = f"sweep.objectives.{name}"
-    if not re.fullmatch(r"\w[^/\0]*", name) or name in ("data", "slurm", "teachers"):
-        raise InputError(f"sweep.objectives: {name!r} cannot name a run's folder; rename it")
-    if not isinstance(changes := changes or {}, dict) or not isinstance(changes.get("objectives") or {}, dict):
-        raise InputError(f"{key}: it holds changes to the recipe, such as `objectives: {{...}}`")
-    stem = name.partition("-")[0] if changes else name
-    named = {each.strip() for each in stem.split("+")}
-    if changes and not named <= set(known):
-        return changes
-    exact, named = stem == name, named - {PLAIN}
-    switches = dict.fromkeys(already_on if exact or not named else ()) | dict.fromkeys(named, "")
-    changes = changes | {"objectives": switches | merge({}, changes.get("objectives") or {}, "objectives")}
-    on = {each for each, keys in changes["objectives"].items() if keys is not None}
-    if not named <= on or (exact and on != named):
-        raise InputError(f"{key}: its objectives would be {' + '.join(sorted(on)) or PLAIN}; rename it")
-    return changes
 
 
 def _shared_teacher(student: Recipe, base: Recipe) -> Recipe:

@@ -19,7 +19,9 @@ import torch.distributed as dist
 from data_pipeline.errors import InputError, Stopped
 from data_pipeline.processes import become_child_of, cores
 
-from .stopping import HUNG_STATUS, SIGNALS, StopRequest
+from ..runs.events import this_node
+from .stopping import SIGNALS, StopRequest
+from .watchdog import HUNG_STATUS
 from .world import RankInfo, join
 
 Work = Callable[[torch.device, StopRequest], None]
@@ -36,7 +38,7 @@ class LocalRanks:
         self._ranks: list[tuple[subprocess.Popen[bytes], TextIO]] = []  # each with the pipe that brings its jobs
         self._device = ""
 
-    def run(self, work: Work, size: int, device: str, hang_minutes: float, deadline: float | None) -> None:
+    def run(self, work: Work, size: int, device: str, hang_minutes: float | None, deadline: float | None) -> None:
         """Have `size` ranks join each other and call `work`, which must pickle."""
         if (size, device) != (len(self._ranks), self._device) or any(each.poll() for each, _ in self._ranks):
             self.close()
@@ -92,9 +94,9 @@ def _first_error(codes: list[int | None], folder: Path) -> str:
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
             hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-            return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}"
+            return f"rank {rank} on {this_node()} was killed by {signal.Signals(-code).name}{hint}"
     if HUNG_STATUS in codes:
-        return "train.hang_minutes: the job made no progress for that long; the stacks above show where each rank stood"
+        return "train.hang_minutes: the job made no progress; the lines above show where each rank stood"
     if (folder / "error").exists():
         return (folder / "error").read_text()
     return next(f"rank {rank} exited with status {code}" for rank, code in enumerate(codes) if code)
@@ -109,7 +111,7 @@ def _run_job(folder: Path, rank: int) -> None:
         (folder / "stopped").write_text(str(stopped))
     except BaseException as error:
         expected = isinstance(error, InputError | OSError)
-        message = str(error) if expected else f"rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+        message = str(error) if expected else f"rank {rank} on {this_node()} failed:\n{traceback.format_exc().rstrip()}"
         (folder / f"error-{rank}").write_text(message)
         # The first to fail gets here before its connections close, so before any other rank can notice.
         with suppress(FileExistsError):

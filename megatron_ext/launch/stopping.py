@@ -1,13 +1,7 @@
-"""Stops ranks: all at the same saved step on a signal or at the deadline, and one alone if it hangs."""
+"""Stops all ranks at the same saved step, on a signal or at the deadline."""
 
-import faulthandler
-import os
 import signal
-import sys
-import threading
 import time
-import traceback
-from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -19,8 +13,6 @@ from ..training.trainer import Metrics, Trainer
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
 REASONS = ("", "train.max_minutes", *(each.name for each in SIGNALS))
-HUNG_STATUS = 124
-GRACE_SECONDS = 3  # for the other ranks to show their stacks, before this one's end takes them along
 
 
 class StopRequest(Callback):
@@ -56,42 +48,3 @@ class StopRequest(Callback):
 
     def _note(self, number: int, _: object) -> None:
         self._reason = signal.Signals(number).name
-
-
-class Watchdog(Callback):
-    """Ends a rank that makes no progress, and prints its stack."""
-
-    def __init__(self, seconds: float, rank: int) -> None:
-        self.seconds, self.rank = seconds, rank
-        self._done = threading.Event()
-
-    def __enter__(self) -> Self:
-        self.reset()
-        threading.Thread(target=self._watch, daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._done.set()
-        faulthandler.cancel_dump_traceback_later()
-
-    def reset(self) -> None:
-        self._due = time.monotonic() + self.seconds
-        # For a rank that hangs while it holds the GIL, so that our thread cannot run.
-        faulthandler.dump_traceback_later(self.seconds + 2 * GRACE_SECONDS, exit=True, file=2)
-
-    def before_step(self, trainer: Trainer) -> None:
-        self.reset()
-
-    def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        self.reset()
-
-    on_end = before_step
-
-    def _watch(self) -> None:
-        while (left := self._due - time.monotonic()) > 0:
-            if self._done.wait(left):
-                return
-        stack = "".join(traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0]))
-        os.write(2, f"rank {self.rank} made no progress for {self.seconds:g} s. It is at:\n{stack}\n".encode())
-        time.sleep(GRACE_SECONDS)
-        os._exit(HUNG_STATUS)

@@ -14,7 +14,8 @@ from data_pipeline.errors import InputError
 from ..config.checks import check_recipe
 from ..config.recipe import Recipe
 from ..monitoring.noise import quiet_libraries
-from .stopping import Watchdog
+from .doctor import check_gpu
+from .watchdog import Watchdog
 
 # The others wait while rank 0 checks data or exports. In training, the watchdog is quicker.
 TIMEOUT = timedelta(hours=6)
@@ -64,22 +65,24 @@ def fit_to_world(recipe: Recipe, given_ranks: int | None, gpus: int) -> Recipe:
     return recipe
 
 
-def join(place: RankInfo, device_type: str, hang_minutes: float = 30) -> torch.device:
+def join(place: RankInfo, device_type: str, hang_minutes: float | None = None) -> torch.device:
     """Join the job's process group, and return this rank's device."""
     device = torch.device("cpu")
     local_rank = place.local_rank
     if device_type == "cuda":
         local_rank %= torch.cuda.device_count()  # a scheduler may show each task only its own GPU
         device = torch.device("cuda", local_rank)
+        check_gpu(device)
         torch.cuda.set_device(device)
     os.environ.update(
         DS_ACCELERATOR=device_type, RANK=str(place.rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(place.size)
     )
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder, which the watchdog dumps
     quiet_libraries()
     backend = "nccl" if device_type == "cuda" else "gloo"
     # Smaller groups, DeepSpeed's too, would not inherit it, and NCCL's own 10 minutes would cut in before the watchdog.
     vars(dist.distributed_c10d).update(default_pg_timeout=TIMEOUT, default_pg_nccl_timeout=TIMEOUT)
-    with Watchdog(60 * hang_minutes, place.rank):
+    with Watchdog(hang_minutes, place.rank):
         dist.init_process_group(backend, place.rendezvous, TIMEOUT, place.size, place.rank)
         dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects only now
     return device

@@ -2,10 +2,12 @@
 
 import json
 import queue
+import shutil
 import threading
 import time
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from data_pipeline.atomic import write_file
@@ -51,6 +53,9 @@ class WandbLogger:
         record.parent.mkdir(exist_ok=True)
         state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "step": 0, "scores": []}
         state |= json.loads(record.read_bytes()) if record.exists() else {}
+        # Offline, wandb cannot resume, and a later upload replaces an earlier. So each start holds the whole run.
+        superseded = list(self.run.wandb.glob(f"offline-run-*-{state['id']}")) if settings.offline else []
+        state |= {"step": 0, "scores": []} if settings.offline else {}
         write_file(record, json.dumps(state).encode())
         folder = self.run.path
         name = "/".join(folder.parts[-2:]) if folder == RunDirectory(folder.parent).teacher.path else folder.name
@@ -85,6 +90,8 @@ class WandbLogger:
                 self._send_scores(run, state)
         self._send_scores(run, state)
         run.finish()
+        for earlier_folder in set(superseded) - {Path(run.dir).parent}:
+            shutil.rmtree(earlier_folder)
         write_file(record, json.dumps(state).encode())
 
     def _send_scores(self, run: Any, state: dict[str, Any]) -> None:

@@ -1,15 +1,15 @@
 """Names everything in a run directory. docs/training.md lists it for users."""
 
+import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
-
 from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
+from data_pipeline.locks import locked
 
 from ..config.loading import dump
 from ..config.merging import Tree, merge
@@ -32,6 +32,9 @@ class RunDirectory:
         self.tokenizer, self.data, self.slurm = path / "tokenizer", path / "data", path / "slurm"
         self.checkpoints, self.export, self.scores = path / CHECKPOINTS, path / "hf", path / "eval"
         self.wandb, self.profile = path / "wandb", path / "profile"
+        self.events, self.hangs, self.study_runs = path / "events.jsonl", path / "hangs", path / ".study.json"
+        self.lock, self.heartbeat = path / ".lock", path / ".heartbeat"
+        self.blame = path / ".blame"  # tells a batch script the node of an attempt's first error
         self.saved_mark = path / ".saved"  # it has had a checkpoint
         self.stopped_mark = path / ".stopped"  # tells a batch script what srun's status cannot: that the ranks saved
 
@@ -87,6 +90,17 @@ class RunDirectory:
         if taken := [self.path] if self.path.is_file() else [path for path in ours if os.path.lexists(path)]:
             raise InputError(f"run_dir: {self.path} is no run, and one would overwrite {taken[0]}; choose another")
 
+    def members(self) -> list["RunDirectory"]:
+        """List the runs of the study in this folder, without its teachers. Some may not have begun."""
+        planned = json.loads(self.study_runs.read_bytes()) if self.study_runs.exists() else []
+        found = [path.name for path in self.path.glob("*") if RunDirectory(path).exists and path != self.teacher.path]
+        return [] if self.exists else [RunDirectory(self.path / name) for name in sorted({*planned, *found})]
+
+    def write_members(self, folders: Iterable[str]) -> None:
+        names = [Path(folder).name for folder in folders if Path(folder).parent == self.path]
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_file(self.study_runs, json.dumps(names).encode())
+
     def set_aside_scores_after(self, step: int) -> None:
         """Move away what was measured on later weights than a resumed run has, since those steps are taken again."""
         later = [each for each in self.scores.glob(STEP) if each.name > self.checkpoint(step).name]
@@ -99,11 +113,7 @@ class RunDirectory:
     def claim(self) -> Iterator[None]:
         """Lock the run. The kernel drops the lock when its holder dies, so a killed job does not block the next."""
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = filelock.FileLock(self.path / ".lock", timeout=0).acquire()
-        except filelock.Timeout:
-            raise InputError(f"run_dir: another job is writing {self.path}; wait for it, or choose another") from None
-        with held:
+        with locked(self.lock, f"run_dir: another job is writing {self.path}; wait for it, or choose another"):
             self._claim_linked_checkpoints()
             yield
 

@@ -9,6 +9,9 @@ from typing import Any
 
 from data_pipeline.errors import InputError
 
+HOST = "speed/slowest_host"  # the one metric that is no number
+TAIL_BYTES = 1 << 18
+
 
 def read_history(file: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
     """Yield each step's line. The last line of a run that is going on may be half written, and is left out."""
@@ -17,10 +20,21 @@ def read_history(file: Path, containing: bytes = b"") -> Iterator[dict[str, Any]
             yield _parse(text, file, number)
 
 
+def latest_lines(file: Path) -> list[dict[str, Any]]:
+    """Return the last few hundred steps, in a time that does not grow with the run."""
+    lines = []
+    with suppress(FileNotFoundError), file.open("rb") as history:
+        start = history.seek(max(0, file.stat().st_size - TAIL_BYTES))
+        for text in history.read().split(b"\n")[bool(start) : -1]:
+            with suppress(InputError):
+                lines.append(_parse(text, file, 0))
+    return lines
+
+
 def _parse(text: bytes, file: Path, number: int) -> dict[str, Any]:
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         line = json.loads(text)
-        numbers = all(value is None or isinstance(value, int | float) for value in line.values())
+        numbers = all(value is None or isinstance(value, int | float) for key, value in line.items() if key != HOST)
         if numbers and isinstance(line["step"], int) and line["step"] > 0 and line["tokens"] > 0:
             return line
     raise InputError(f"{file}, line {number}: it is damaged; remove the line")
@@ -47,7 +61,7 @@ class MetricsLogger:
 
     def log(self, metrics: Mapping[str, float]) -> dict[str, float | None]:
         """Append a step's line, and return it. JSON has no NaN, so that becomes null."""
-        line = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        line = {key: value if key == HOST or math.isfinite(value) else None for key, value in metrics.items()}
         self.file.write(json.dumps(line) + "\n")
         return line
 

@@ -1,5 +1,6 @@
 """Loads one replica's batches: its first rank reads the rows and sends them to the others."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -26,6 +27,7 @@ class BatchLoader:
         rows, state_dim = train.global_batch // mesh.data.size, spec.teacher_dim * spec.stored_states
         slots = range(mesh.data.rank * rows, (mesh.data.rank + 1) * rows)
         self.loader = Loader(mixture, order, slots, last_step, state_dim) if mesh.leads_replica else None
+        self.waited = 0.0  # seconds, for the last step's rows
         self._copier = ThreadPoolExecutor(1)
         self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
         self._next: tuple[int, Future[list[Tensor]]] | None = None
@@ -34,7 +36,9 @@ class BatchLoader:
         """Return this step's micro-batches. The next step's rows are read and copied to the device meanwhile."""
         if (loader := self.loader) is None:
             return self._share(None)
+        began = time.perf_counter()
         ready = self._next[1].result() if self._next and self._next[0] == step else self._on_device(loader.train(step))
+        self.waited = time.perf_counter() - began
         if step < self.last_step and self.mesh.device.type == "cuda":
             self._next = step + 1, self._copier.submit(lambda: self._on_device(loader.train(step + 1)))
         return self._share(ready)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from functools import partial
 
 import torch.distributed as dist
@@ -25,13 +26,15 @@ FREQUENT_TOKENS = 32_768
 class SpeedCallback(Callback):
     def on_start(self, trainer: Trainer) -> None:
         run, flops = trainer.run, trainer.spec.cost.total
-        self.monitor = SpeedMonitor(trainer.speed, trainer.mesh, run.step_tokens, flops, run.directory.profile)
+        self.monitor = SpeedMonitor(
+            trainer.stage, trainer.speed, trainer.mesh, run.step_tokens, flops, run.directory.profile
+        )
 
     def before_step(self, trainer: Trainer) -> None:
         self.monitor.start(trainer.step + 1)
 
     def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
-        metrics |= self.monitor.stop(trainer.step)
+        metrics |= self.monitor.stop(trainer.step, trainer.batches.waited)
 
 
 class MetricsCallback(Callback):
@@ -123,15 +126,22 @@ class CheckpointCallback(Callback):
         prune_old = partial(prune, self.run, run.recipe.checkpoint, run.recipe.evaluation)
         extras = {} if rank else run.tokenizer_files()
         self.saver = CheckpointSaver(self.run, rank, dist.get_world_size(), extras, prune_old)
+        self._held_up: float | None = None  # for how long the last save kept training waiting
 
     def before_step(self, trainer: Trainer) -> None:
         self.saver.check()
 
+    def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
+        if self._held_up is not None:
+            metrics["speed/save_seconds"], self._held_up = round(self._held_up, 4), None
+
     def end_step(self, trainer: Trainer) -> None:
         if trainer.stop_reason or trainer.is_due(self.every):
+            began = time.perf_counter()
             if dist.get_rank() == 0 and self.run.metrics.exists():
                 sync(self.run.metrics)  # so that a resumed run finds every line up to its step
             self.saver.start(trainer.metadata(), trainer.shards())
+            self._held_up = time.perf_counter() - began
 
     def on_end(self, trainer: Trainer) -> None:
         """Wait, on every rank, until the last checkpoint is published."""

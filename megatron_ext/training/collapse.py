@@ -2,6 +2,7 @@
 
 from ..config.recipe import Recipe
 from ..monitoring.progress import warn
+from ..runs.events import record
 from .loop import Callback
 from .trainer import Metrics, Trainer
 
@@ -23,8 +24,10 @@ class CollapseCallback(Callback):
         self.in_a_row = self.in_a_row + 1 if alike else 0
         if self.watching and self.in_a_row == IN_A_ROW:
             self.watching = False
-            warn(
+            message = (
                 f"the final states have collapsed: at step {trainer.step:,}, the mean cosine between two is "
                 f"{metrics['state_similarity']:.2f}. Training on rarely undoes that. Start again with a longer "
                 "objectives.NAME.backbone_warmup, a lower objectives.NAME.backbone_weight, or a lower optimizer.lr"
             )
+            warn(message)
+            record(trainer.run.directory, "warning", about="collapse", message=message)

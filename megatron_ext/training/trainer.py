@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_pipeline.errors import InputError
+from data_pipeline.errors import Diverged
 from data_pipeline.load.mixture import Mixture
 from data_pipeline.rows import Ints
 
@@ -55,7 +55,7 @@ class SpikeSkipper:
 
     def check(self) -> None:
         if self.in_a_row > self.config.max_skipped:
-            raise InputError(
+            raise Diverged(
                 f"train.max_skipped: {self.in_a_row} steps in a row had a gradient that spiked or was not finite; "
                 "branch from a checkpoint with a lower optimizer.lr, or with train.skip_batches"
             )

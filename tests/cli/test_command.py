@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import zipfile
@@ -12,9 +13,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import FORESIGHT, TESTS, Job, foresight, gone, train, wait_until
+from harness import FORESIGHT, TESTS, Job, command, foresight, gone, train, wait_until
 
 from megatron_ext.monitoring.progress import Progress
+from megatron_ext.runs.directory import RunDirectory
+from megatron_ext.runs.events import attempts
 
 
 def as_on_a_terminal():
@@ -23,9 +26,9 @@ def as_on_a_terminal():
 
 def start(job, *launcher):
     """A job that is running its steps, and its ranks."""
-    command = [*(launcher or [FORESIGHT]), "train", *job.but("train.steps=100000 train.max_minutes=3").arguments]
+    words = [*(launcher or [FORESIGHT]), "train", *job.but("train.steps=100000 train.max_minutes=3").arguments]
     process = subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=as_on_a_terminal
+        words, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=as_on_a_terminal
     )
     metrics = job.folder / "metrics.jsonl"
     wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 2))
@@ -58,13 +61,15 @@ def test_from_text_to_an_exported_model_with_no_compiler_and_no_activated_enviro
     ]
     assert sorted("".join(shown).splitlines()) == sorted(corpus.read_text().splitlines())
 
-    command = ["train", "tiny", "data.path=rows #1", "train.steps=3", "parallel.pp=2", "objectives.fsp_revlm.weight=1"]
-    done = foresight(*command, "objectives.nextlat.weight=1", **here)
+    words = ["train", "tiny", "data.path=rows #1", "train.steps=3", "parallel.pp=2", "objectives.fsp_revlm.weight=1"]
+    done = foresight(*words, "objectives.nextlat.weight=1", **here)
     assert "teacher 3/3" in done.stdout and "student 3/3" in done.stdout and "\r" not in done.stdout and not done.stderr
     run = Job(tmp_path / "runs" / "tiny", None)
     terms = {"loss/ntp", "loss/fsp_revlm", "loss/nextlat/latent", "loss/nextlat/kl"}
     assert set(run.without_speed()[0]) == {"step", "tokens", "loss", "grad_norm", "lr", "state_similarity", *terms}
     assert "val/loss/ntp" in run.metrics()[-1] and run.metrics()[-1]["tokens"] == 3 * 8 * 16
+    assert attempts(RunDirectory(run.folder))[0][0]["versions"].keys() >= {"foresight-lm", "torch", "deepspeed"}
+    assert "finished (student), step 3 of 3" in command("status", run.folder)
     assert "Already finished" in foresight("train", "runs/tiny/recipe.yaml", **here).stdout
 
     foresight("export", "runs/tiny", "--out", "model", **here)
@@ -128,7 +133,9 @@ def test_the_first_error_is_the_one_shown(tmp_path, text_data):
     job = Job(tmp_path, text_data, f"parallel.pp=2 plugins={TESTS / 'faults.py'} objectives.fault.raise_at=2")
     done = foresight("train", *job.arguments, fails=True)
     assert done.stderr.rstrip().endswith("ZeroDivisionError: the first error, on rank 1")
-    assert done.stderr.count("Traceback") == 1
+    assert done.stderr.count("Traceback") == 1 and f"rank 1 on {socket.gethostname()} failed" in command(
+        "status", tmp_path
+    )
 
 
 @pytest.mark.parametrize("victim", ["ctrl-c", "command", "rank"])
@@ -136,6 +143,7 @@ def test_no_process_is_left_behind(tmp_path, text_data, victim):
     job = Job(tmp_path, text_data, "parallel.pp=2")
     process, ranks = start(job)
     assert len(ranks) == 2
+    assert json.loads(command("status", tmp_path, "--json"))["state"] == "running"
     if victim == "ctrl-c":
         assert "another job is writing" in foresight("train", *job.arguments, fails=True).stderr
         os.killpg(process.pid, signal.SIGINT)
@@ -144,6 +152,10 @@ def test_no_process_is_left_behind(tmp_path, text_data, victim):
     message = process.communicate(timeout=10)[1]
     wait_until(lambda: all(map(gone, ranks)), 10)
     assert process.returncode and "Traceback" not in message
+    found = json.loads(command("status", tmp_path, "--json"))
+    assert (found["state"], "killed" in found["cause"]) == (
+        ("stopped", False) if victim == "ctrl-c" else ("failed", True)
+    )
     if victim == "command":
         assert process.returncode == -signal.SIGKILL and not message
     else:

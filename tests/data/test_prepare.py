@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 
@@ -216,3 +217,16 @@ def test_lone_surrogates_and_documents_that_the_tokenizer_alters_are_counted(tmp
     assert list(Dataset.open(str(tmp_path / "out")).documents()) == ["cut \ufffd", "odd", "so odd", "🙂"]
     said = capsys.readouterr().err
     assert "1 of 4 documents held half" in said and "alters 2 of 4" in said and tokenizer.lossless
+
+
+def test_dropping_duplicates_gives_the_dataset_of_the_distinct_documents(tmp_path, tokenizer_dir, monkeypatch, capsys):
+    monkeypatch.setattr(sources, "UNIT_BYTES", 1)
+    monkeypatch.setattr("data_pipeline.prepare.duplicates.PASS_DOCUMENTS", 100)
+    texts = random.Random(0).choices(words(150), k=300)
+    parts = [
+        str(save_jsonl(tmp_path / f"{n}.jsonl", each)) for n, each in enumerate([texts[:99], texts[:9], [], texts[99:]])
+    ]
+    Preparation(parts, str(tokenizer_dir), 16, tmp_path / "out", 0.1, workers=1, shard_bytes=2048, dedup=True).run()
+    assert f"{309 - len(set(texts))} of 309 documents" in capsys.readouterr().err
+    preparation(save_jsonl(tmp_path / "once.jsonl", dict.fromkeys(texts)), tokenizer_dir, tmp_path / "once").run()
+    assert contents(tmp_path / "out") == contents(tmp_path / "once")

@@ -8,6 +8,7 @@ from itertools import combinations
 from statistics import fmean
 
 import pytest
+from cluster import free_port
 from harness import Job, command, foresight, train, wandb_history, words
 from hypothesis import given
 from hypothesis import strategies as st
@@ -252,6 +253,7 @@ def test_what_cannot_be_evaluated_is_refused_in_one_line(tmp_path, run, teacher_
         ([run, "--tasks", "unsafe"], "would run code with no sandbox"),
         ([run, "--tasks", "choice", "--data", f"choice={wrong}"], "does not have the columns of choice"),
         ([run, "--waiting", "--limit", 1], "leave out --include-path"),
+        ([run, "--tasks", "choice", "--server", f"http://127.0.0.1:{free_port()}/v1"], "lists no model"),
         ([run, "--tasks", "choice", "--backend", "vllm"], "pip install vllm"),
     ]:
         with pytest.raises(InputError, match=message) as refusal:
@@ -306,3 +308,8 @@ def test_a_folder_is_scored_as_its_own_library_reads_it_but_without_its_way_of_s
         (other / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(InputError, match=message):
             outputs(other)
+
+
+def test_a_study_is_evaluated_run_by_run(tmp_path, run, tasks):
+    shutil.copytree(run, tmp_path / "other")
+    assert command("eval", tmp_path, "--tasks", "choice", "--include-path", tasks).count("acc_norm") == 2

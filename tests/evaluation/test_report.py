@@ -103,6 +103,8 @@ def test_flops_count_the_teachers_training_and_its_forward_passes(study):
     line = Job(study / "c0", None).metrics()[0]
     assert student.token_flops == pytest.approx(line["speed/tflops"] * 1e12 / line["tokens_per_second"])
     assert student.teacher_flops == 2 * 8 * 16 * plain.token_flops and student.token_flops > 4 / 3 * plain.token_flops
+    lines = [*Job(study / "c0", None).metrics(), *Job(study / "c0/teacher", None).metrics()]
+    assert student.hours[2] == pytest.approx(sum(128 / each["tokens_per_second"] for each in lines) / 3600)
 
 
 def test_names_and_generated_text_stay_text_and_the_page_needs_nothing_else(study):
@@ -173,3 +175,14 @@ def test_a_lengthened_run_and_one_on_other_validation_rows_are_not_compared_with
     assert differences(fresh) and not differences(longer) and not differences(wider)
     printed = command("report", tmp_path, "--out", tmp_path / "report.html")
     assert "was lengthened or branched" in printed and "validated on different rows" in printed
+
+
+def test_each_arm_is_compared_at_its_own_best_setting_and_by_source(tmp_path):
+    def record(name, lr, loss):
+        metrics = {tables.LOSS: {1: loss}, "tokens": {1: 9}, "val/source/code/loss/ntp": {1: loss + 1}}
+        return Record(name, [], tmp_path, 0, [name] * (name != "ntp"), conditions={"optimizer.lr": lr}, metrics=metrics)
+
+    groups = group_records([record("ntp", 1, 3), record("ntp", 2, 5), record("mtp", 1, 6), record("mtp", 2, 2.5)])
+    assert list(map(str, tables.best_settings(groups)[0].rows[1])) == ["mtp (optimizer.lr=2)", "2", "2.500", "-0.500"]
+    (sources,) = tables.by_source(groups)
+    assert (sources.header[1], str(sources.rows[0][1])) == ("code", "4.000")

@@ -43,7 +43,8 @@ def test_every_shipped_study_compares_objectives_with_ntp(name):
 def test_the_small_path_star_study_runs_the_shipped_recipes():
     runs = {Path(run.run_dir).name: run for run, _ in load_study("path-star-small-study", [], lambda run: run).runs}
     variants = {name: [name] for name in ("ntp", "nextlat", "fsp_bow")}
-    for variant, (name, *changes) in (variants | {"ntp-fast": ["fsp_bow", "objectives.fsp_bow=off"]}).items():
+    controls = {"ntp-fast": ["fsp_bow", "objectives.fsp_bow=off"], "ntp-muon": ["nextlat", "objectives.nextlat=off"]}
+    for variant, (name, *changes) in (variants | controls).items():
         alone, elsewhere = load_recipe(f"path-star-small-{name}", ["seed=1", *changes]), {"run_dir", "data", "wandb"}
         assert runs[f"{variant}-seed1"].model_dump(exclude=elsewhere) == alone.model_dump(exclude=elsewhere)
 
@@ -70,7 +71,7 @@ def _warnings_of(job):
     return warnings.getvalue()
 
 
-def test_wandb_is_one_run_that_drops_nothing_after_a_rollback_and_its_failure_stops_nothing(tmp_path, text_data):
+def test_offline_wandb_is_one_whole_run_after_a_rollback_and_its_failure_stops_nothing(tmp_path, text_data):
     job = Job(tmp_path, text_data, "train.steps=2")
     train(job)
     assert not (tmp_path / "wandb").exists()
@@ -78,7 +79,8 @@ def test_wandb_is_one_run_that_drops_nothing_after_a_rollback_and_its_failure_st
     train(job)
     roll_back(job, 2)
     train(job.but("train.steps=5"))
-    assert list(wandb_history(tmp_path).values()) == [[1, 2, 3, 4, 3, 4, 5]]
+    assert list(wandb_history(tmp_path).values()) == [[1, 2, 3, 4, 5]]
+    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 1
 
     shutil.rmtree(tmp_path / "wandb")
     (tmp_path / "wandb").touch()
@@ -94,6 +96,7 @@ def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
     found = {
         (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
     }
+    found -= {(1, 750)} if name.startswith("path-star-small") else set()
     assert found <= ({(0.25, 500)} if re.match(r"quickstart|[38]b-nextlat", name) else {(1, 0)})
 
 
@@ -105,3 +108,23 @@ def test_an_arm_has_the_objectives_that_its_name_says(tmp_path, text_data):
     assert arms("ntp.seed=1", "ntp-fast.seed=1", "mtp.seed=1", "slow.seed=1") == [[], [], ["mtp"], ["jtp"]]
     with pytest.raises(InputError, match="its objectives would be mtp; rename it"):
         arms("ntp.objectives.mtp=on")
+
+
+def test_any_key_can_be_swept_and_an_objectives_only_where_it_is_on(tmp_path, text_data):
+    sweep = (
+        "sweep.objectives=[ntp,mtp] sweep.optimizer.lr=[1e-3,2e-3] sweep.objectives.mtp.horizon=[2,3] sweep.seeds=[5]"
+    )
+    runs = {Path(run.run_dir).name: run for run, _ in runs_of(Job(tmp_path, text_data, sweep))}
+    chosen = runs["mtp-optimizer.lr=2e-3-mtp.horizon=3-seed5"]
+    assert len(runs) == 6 and (chosen.optimizer.lr, chosen.objectives["mtp"]["horizon"], chosen.seed) == (2e-3, 3, 5)
+    (file := tmp_path / "nested.yaml").write_text(
+        "extends: tiny\nsweep: {seeds: [5], optimizer: {lr: [1e-3, 2e-3]}, objectives: {ntp: , mtp: {horizon: [2, 3]}}}"
+    )
+    assert len(runs_of(Job(tmp_path, text_data, base=file))) == 6
+    for bad, message in [
+        ("optimizer.rl=[1]", "unknown key"),
+        ("optimizer.lr=1", "a list"),
+        ("optimiser.lr=[1]", "optimizer"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            runs_of(Job(tmp_path, text_data, f"sweep.{bad}"))

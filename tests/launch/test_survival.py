@@ -8,16 +8,29 @@ import shutil
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import TESTS, Job, assert_close, checkpoints_for, foresight, on_ranks, roll_back, train, trainer_for
+from harness import (
+    TESTS,
+    Job,
+    assert_close,
+    checkpoints_for,
+    command,
+    foresight,
+    on_ranks,
+    roll_back,
+    train,
+    trainer_for,
+)
 
 from data_pipeline.errors import InputError, Stopped
 from megatron_ext.checkpoint import saving
 from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.jobs.phases import run_phases
 from megatron_ext.launch.stopping import StopRequest
+from megatron_ext.launch.watchdog import Watchdog
 from megatron_ext.launch.world import TIMEOUT
 from megatron_ext.parallel.mesh import on_rank_zero
 from megatron_ext.runs.directory import RunDirectory
@@ -65,9 +78,10 @@ def test_a_deadline_on_one_rank_stops_all(tmp_path, text_data):
 
 
 def test_a_hung_rank_ends_the_job_with_its_stack(tmp_path, text_data):
-    job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.hang_at=2 train.hang_minutes=0.5")
+    job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.hang_at=2 train.hang_minutes=0.25")
     error = foresight("train", *job.arguments, fails=True).stderr
-    assert "rank 0 made no progress" in error and "faults.py" in error and "error: train.hang_minutes" in error
+    assert "made no progress" in error and "faults.py" in error and "error: train.hang_minutes" in error
+    assert "no progress" in command("status", tmp_path) and list(tmp_path.glob("hangs/*/collectives_0"))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -232,3 +246,20 @@ def _timeouts(job):
 
 def test_no_group_times_out_before_the_watchdog(tmp_path, text_data):
     assert on_ranks(1, _timeouts, Job(tmp_path, text_data)) == [{TIMEOUT}]
+
+
+def test_the_limit_on_a_hang_follows_the_steps_but_for_work_that_was_not_timed(tmp_path, text_data):
+    run = Job(tmp_path, text_data, "train.steps=99 checkpoint.every=5").plan().student
+
+    def limits(minutes, seconds):
+        found, trainer = [], SimpleNamespace(run=run, stop_reason="")
+        with Watchdog(minutes, 0) as watchdog:
+            for step in range(1, 8):
+                trainer.is_due = lambda every, step=step: step % every == 0
+                watchdog.before_step(trainer)
+                found.append(watchdog._limit)
+                watchdog.after_step(trainer, {"tokens_per_second": run.step_tokens / seconds})
+        return found
+
+    assert limits(None, 1) == [1800, 1800, 1800, 120, 120, 1800, 120]
+    assert limits(None, 32)[-1] == 320 and set(limits(7, 1)) == {420}

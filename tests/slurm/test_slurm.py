@@ -2,13 +2,17 @@
 
 import json
 import shutil
+import signal
 import subprocess
 
+import psutil
 import pytest
 from cluster import PATH, PROGRAMS, free_port, private_cluster
 from harness import TESTS, Job, command, train, wait_until
 
 from data_pipeline.errors import InputError
+from megatron_ext.runs.directory import RunDirectory
+from megatron_ext.runs.events import attempts
 from megatron_ext.slurm.site import minutes_in
 
 AWKWARD = 'it\'s "a" $(touch pwned) 100%j'
@@ -41,12 +45,25 @@ def logs(run):
     return "".join(f"--- {log.name}\n{log.read_text()}" for log in sorted(run.glob("slurm/*/*.log")))
 
 
-def test_the_two_stage_job_is_requeued_in_each_stage_and_ends_as_an_undisturbed_one(
+def ranks_of(job_id):
+    found = {}
+    for process in psutil.process_iter(["environ", "name"]):
+        environment = process.info["environ"] or {}
+        if environment.get("SLURM_JOB_ID") == job_id and process.info["name"] == "foresight":
+            found[int(environment["SLURM_PROCID"])] = process
+    return found
+
+
+def status(job):
+    return json.loads(command("status", job.folder, "--json"))
+
+
+def test_the_two_phase_job_outlives_its_controller_and_a_preemption_and_ends_as_an_undisturbed_one(
     tmp_path, slurm, corpus, tokenizer_dir, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     data = f"data.prepare.sources=[{corpus}] data.prepare.tokenizer={tokenizer_dir} data.prepare.seq_len=16"
-    settings = "objectives.fsp_revlm=on objectives.nextlat=on parallel.pp=2 train.steps=30 checkpoint.every=0"
+    settings = "objectives.fsp_revlm=on objectives.nextlat=on parallel.pp=2 train.steps=40 checkpoint.every=0"
     job = Job(tmp_path / AWKWARD, None, f"{data} {settings}")
     submit = ["submit", *job.arguments, "--site", site_file(tmp_path)]
     command(*submit)
@@ -54,18 +71,46 @@ def test_the_two_stage_job_is_requeued_in_each_stage_and_ends_as_an_undisturbed_
     with pytest.raises(InputError, match="has jobs in the queue"):
         command(*submit)
 
-    for folder, number in ((job.folder / "teacher", jobs[2]), (job.folder, jobs[3])):
+    def wait_for_a_step(folder):
         metrics = folder / "metrics.jsonl"
-        wait_until(lambda file=metrics: slurm.idle() or (file.exists() and file.stat().st_size), 300)
-        slurm("scancel", "--batch", "--signal=USR1", number)  # as Slurm does before the time limit
+        wait_until(lambda: slurm.idle() or (metrics.exists() and metrics.stat().st_size), 300)
+
+    wait_for_a_step(job.folder / "teacher")
+    slurm("scancel", "--batch", "--signal=USR1", jobs[2])  # as Slurm does before the time limit
+    with slurm.controller_down():
+        wait_until(lambda: "failed; trying again" in logs(job.folder))
+    wait_for_a_step(job.folder)
+    assert (status(job)["state"], status(job)["phase"]) == ("running", "student")
+    slurm("sbatch", "--partition=urgent", "--nodes=3", "--output=/dev/null", "--wrap=true")
     wait_until(slurm.idle, 300)
 
-    assert logs(job.folder).count("Requeueing") == logs(job.folder).count("resuming after step") == 2, logs(job.folder)
+    assert "DUE TO PREEMPTION" in logs(job.folder) and logs(job.folder).count("resuming after step") == 2, logs(
+        job.folder
+    )
     assert (job.folder / "hf/model.safetensors").exists() and not list(tmp_path.rglob("pwned")), logs(job.folder)
+    causes = [each["cause"].split(",")[0] for each in status(job)["restarts"]]
+    assert (status(job)["state"], causes) == ("finished", ["Stopped on SIGUSR1", "Stopped on SIGTERM"])
     undisturbed = Job(tmp_path / "undisturbed", job.folder / "data/rows", settings)
     train(undisturbed)
     assert job.losses() == undisturbed.losses()
     assert Job(job.folder / "teacher", None).losses() == Job(undisturbed.folder / "teacher", None).losses()
+
+
+@pytest.mark.soak
+def test_a_stopped_rank_is_named_and_its_node_is_left_out_when_it_fails_again(tmp_path, slurm, text_data):
+    job = Job(tmp_path / "run", text_data, "parallel.dp=2 train.steps=100 checkpoint.every=10 train.hang_minutes=0.25")
+    command("submit", *job.arguments, "--site", site_file(tmp_path))
+    first, metrics = (job.folder / "slurm/1/jobs").read_text().split()[0], job.folder / "metrics.jsonl"
+    for attempt, stop in enumerate((signal.SIGSTOP, signal.SIGKILL), 1):
+        wait_until(lambda: len(attempts(RunDirectory(job.folder))) == attempt)  # noqa: B023
+        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > 15 * attempt)  # noqa: B023
+        ranks_of(first)[1].send_signal(stop)
+    wait_until(slurm.idle, 300)
+    assert "rank 1 on n2 did not answer" in status(job)["restarts"][0]["cause"], logs(job.folder)
+    assert "Leaving out n2" in logs(job.folder) and list(job.folder.glob("hangs/*/collectives_0"))
+    assert status(job)["state"] == "finished" and "n2" not in {
+        line["speed/slowest_host"] for line in job.metrics()[-50:]
+    }
 
 
 def test_a_job_that_ignores_its_warning_or_crashes_is_retried_a_bounded_number_of_times(tmp_path, slurm, text_data):
@@ -100,6 +145,7 @@ def test_a_study_is_queued_behind_its_teacher_and_only_once(tmp_path, slurm, tex
             len(queue) == 6 and sum(f"afterok:{teacher}(" in waits for waits in queue.values()) == 3
         )  # and the report
         assert "nothing was queued" in command(*submit)
+        assert [each["state"] for each in (status(study), *status(study)["runs"])] == ["queued"] * 4
     finally:
         slurm("scancel", *queue)
 
@@ -134,12 +180,13 @@ def test_a_dry_run_gives_scripts_that_pass_shellcheck(tmp_path, corpus):
     job = Job(
         tmp_path / AWKWARD, None, f"data.prepare.sources=[{corpus}] data.prepare.seq_len=16 objectives.fsp_revlm=on"
     )
-    site = site_file(tmp_path, gpus_per_node=4, account="a b")
+    site = site_file(tmp_path, gpus_per_node=4, gpu_type="h100", account="a b", sbatch=["--exclusive"])
     printed = command("submit", *job.arguments, "--dry-run", "--nodes", 2, "--site", site)
     scripts = sorted(job.folder.glob("slurm/1/*.sbatch"))
     assert [script.stem[2:] for script in scripts] == ["tokenize", "merge", "teacher", "train", "export", "report"]
-    assert all(script.name in printed for script in scripts) and "nodes 2, gpus-per-node 4" in printed
-    assert printed.count("\n") < 20 and "#SBATCH --gpus-per-node=4" in scripts[3].read_text()
+    assert all(script.name in printed for script in scripts) and "nodes 2, gpus-per-node h100:4" in printed
+    assert printed.count("\n") < 20 and "#SBATCH --gpus-per-node=h100:4" in scripts[3].read_text()
+    assert [script.stem[2:] for script in scripts if "--exclusive" in script.read_text()] == ["teacher", "train"]
     assert "dp: 8" in (job.folder / "slurm/1/recipe.yaml").read_text()
     subprocess.run(["shellcheck", *scripts], check=True)
 
