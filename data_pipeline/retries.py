@@ -38,4 +38,6 @@ def may_be_the_network(error: BaseException) -> bool:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
+        for wrapped in error.args:  # where requests and urllib3 keep them
+            yield from _causes(wrapped) if isinstance(wrapped, BaseException) else ()
         error = error.__cause__ or error.__context__
