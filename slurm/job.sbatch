@@ -72,7 +72,8 @@ note_failed_node() {
     if [ -e "$run_dir/.blame" ]; then
         node=$(cat "$run_dir/.blame")
     else
-        node=$(tail -c "+$((logged + 1))" "$log" | sed -n 's/^srun: error: \([^: ]*\): tasks\{0,1\} .*/\1/p' | head -n 1)
+        node=$(tail -c "+$((logged + 1))" "$log" | grep -m 1 '^srun: error: [^: ]*: task' |
+            sed -n '/Exited with\|Terminated\|Out Of Memory/!s/^srun: error: \([^:]*\):.*/\1/p')
     fi
     [ -n "$node" ] || return
     echo "The first error was on $node"
@@ -80,9 +81,11 @@ note_failed_node() {
     [ "$(grep -cxF "$node" "$failures")" -ge 2 ] || return
     local before nodes
     before=$(patiently squeue --noheader --jobs="$SLURM_JOB_ID" --format=%x | sed 's/(null)//')
-    nodes=$(patiently sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | sort -u |
+    nodes=$(patiently sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --responding --format='%N %t' |
+        grep -E ' (idle|mix|alloc|comp|resv|plnd)' | cut -d ' ' -f 1 | sort -u |
         grep -cvxF -f <(scontrol show hostnames "${before:+$before,}$node"))
-    if [ "$nodes" -ge "$SLURM_JOB_NUM_NODES" ]; then
+    # Otherwise the job would wait for ever. Slurm's own test knows of GPU types, constraints and reservations.
+    if [ "$nodes" -ge "$SLURM_JOB_NUM_NODES" ] && sbatch --test-only --exclude="${before:+$before,}$node" "$0"; then
         left_out=${before:+$before,}$node
         echo "Leaving out $node, which has failed twice"
     fi
@@ -128,4 +131,6 @@ if [ "$count" -le "$retries" ]; then
     requeue "it failed with status $status; retry $count of $retries"
 fi
 echo "Giving up: job $SLURM_JOB_ID failed $count times with no progress, last with status $status"
+printf '{"time": %d, "event": "gave up", "cause": "job %d ({{ name }}) gave up; see its log"}\n' \
+    "$(date +%s)" "$SLURM_JOB_ID" >>"$run_dir/events.jsonl"
 exit "$status"

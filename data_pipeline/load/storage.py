@@ -68,17 +68,12 @@ class Cache:
 
     folder: Path
     limit: int  # bytes
-    private: bool = False  # it lies where other users can write
+    private: bool = False  # it lies where others write too, so it takes half of the free space at most
 
     @classmethod
     def on_this_node(cls, limit: int) -> "Cache":
-        """Return a cache in the temporary folder, which it fills to half at most. A site may share that among nodes."""
-        root = Path(tempfile.gettempdir())
-        return cls(
-            root / f"foresight-{os.getuid()}-{socket.gethostname()}",
-            min(limit, shutil.disk_usage(root).total // 2),
-            True,
-        )
+        """Return a cache in the temporary folder. It has the host's name, since a site may share that among nodes."""
+        return cls(Path(tempfile.gettempdir(), f"foresight-{os.getuid()}-{socket.gethostname()}"), limit, True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Name the folder anew in each rank, since a job is planned on one node and runs on many."""
@@ -118,7 +113,9 @@ class Cache:
         # The pattern is narrow so that a user's own datasets in this folder are never taken for cached ones.
         paths = self.folder.glob("cached-*/*/*.mds")
         shards = sorted((path.stat().st_mtime_ns, path.stat().st_size, path) for path in paths)
-        excess = sum(shard_size for _, shard_size, _ in shards) + size - self.limit
+        held = sum(shard_size for _, shard_size, _ in shards)
+        room = (held + shutil.disk_usage(self.folder).free) // 2 if self.private else self.limit
+        excess = held + size - min(self.limit, room)
         for _, shard_size, path in shards:
             if excess <= 0:
                 return

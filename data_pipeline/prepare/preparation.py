@@ -32,7 +32,7 @@ from ..writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, 
 from .duplicates import find_repeats, without
 from .formats import ReadOptions
 from .origin import Origin, SourceFile
-from .parts import Part, Stream, batches, encode
+from .parts import KINDS, Part, Stream, batches, encode
 from .sources import FileUnit, describe, find_units
 
 WORK = "unfinished"
@@ -83,7 +83,7 @@ class Preparation:
         self.workers = workers or cores()
         self.shard_rows = rows_per_shard(seq_len * np.dtype(self.dtype).itemsize, shard_bytes)
         # Work is stored under a hash of all that it depends on, so that stale work is never resumed.
-        settings = checksum(repr((FORMAT, options, val_fraction, self.tokenizer.files())).encode())
+        settings = checksum(repr((FORMAT, KINDS, options, val_fraction, self.tokenizer.files())).encode())
         self.keys = [checksum(f"{i} {settings} {unit.signature()}".encode()) for i, unit in enumerate(self.units)]
 
     def run(self) -> Manifest:

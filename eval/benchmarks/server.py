@@ -128,7 +128,8 @@ def _answers(url: str) -> bool:
 
 def _served_name(url: str) -> str:
     try:
-        reply = requests.get(
+        (session := requests.Session()).trust_env = False  # no proxy, as in the harness's own client
+        reply = session.get(
             f"{url}/models", headers={"Authorization": f"Bearer {os.environ.get(KEY, 'none')}"}, timeout=30
         )
         reply.raise_for_status()

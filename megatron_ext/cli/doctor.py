@@ -25,12 +25,13 @@ from ..jobs.recipes import load_base
 from ..launch import doctor as checks
 from ..launch.local import LocalRanks
 from ..launch.stopping import StopRequest
-from ..launch.world import given_rank, join
+from ..launch.watchdog import Watchdog
+from ..launch.world import RankInfo, given_rank, join
 from ..model.documents import documents_from
 from ..runs.directory import RunDirectory
 from ..runs.events import this_node
 
-HANG_MINUTES = 1
+HANG_MINUTES = 5
 
 
 def doctor(arguments: Namespace) -> None:
@@ -44,6 +45,8 @@ def doctor(arguments: Namespace) -> None:
             verdict, found = "ok", check() or "it works"
         except (InputError, OSError) as error:
             verdict, found = "FAIL" if needed else "note", str(error)
+        except RuntimeError as error:  # from CUDA or NCCL
+            verdict, found = "FAIL", f"{str(error)[:300]}; run it again with NCCL_DEBUG=INFO"
         if verdict == "FAIL":
             failures.append(name)
         if verdict == "FAIL" or not (place and place.rank):
@@ -61,12 +64,7 @@ def doctor(arguments: Namespace) -> None:
             partial(_attention, recipe, ours[0]),
             bool(gpus) or not recipe or recipe.parallel.device == "cpu",
         )
-        across = (
-            partial(_all_reduce, devices)
-            if place is None
-            else lambda: checks.time_all_reduce(join(place, ours[0].type, HANG_MINUTES))
-        )
-        run("all-reduce", across)
+        run("all-reduce", partial(_among_launched, place, ours[0]) if place else partial(_all_reduce, devices))
     run("disk", partial(checks.check_disk, RunDirectory(recipe.run_dir).checkpoints if recipe else Path.cwd()))
     if not (place and place.rank):
         evaluation = recipe.evaluation if recipe else Evaluation()
@@ -98,6 +96,11 @@ def _attention(recipe: Recipe | None, device: torch.device) -> str:
     return backend
 
 
+def _among_launched(place: RankInfo, device: torch.device) -> str:
+    with Watchdog(HANG_MINUTES, place.rank):
+        return checks.time_all_reduce(join(place, device.type, HANG_MINUTES))
+
+
 def _all_reduce(devices: list[torch.device]) -> str:
     with closing(LocalRanks()) as ranks, tempfile.NamedTemporaryFile("r") as file:
         size = len(devices) if devices[0].type == "cuda" else 2
@@ -106,7 +109,8 @@ def _all_reduce(devices: list[torch.device]) -> str:
 
 
 def _write_bandwidth(file: Path, device: torch.device, _: StopRequest) -> None:
-    found = checks.time_all_reduce(device)
+    with Watchdog(HANG_MINUTES, dist.get_rank()):
+        found = checks.time_all_reduce(device)
     if dist.get_rank() == 0:
         file.write_text(found)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from errno import EDQUOT, ENOSPC
 from functools import partial
 
 import torch
@@ -27,7 +28,7 @@ from ..monitoring.progress import in_bytes, say
 from ..monitoring.provenance import provenance
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
-from ..runs.events import attempt, blame, record_end, this_node
+from ..runs.events import attempt, blame, is_live, record_end, this_node
 from ..runs.history import drop_steps_after
 from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
 from ..training.collapse import CollapseCallback
@@ -57,7 +58,7 @@ def train_job(
                 ranks.run(partial(run_phases, job, callbacks), layout.ranks, layout.device, hang_minutes, deadline)
         else:
             stop = StopRequest(deadline)
-            with _failures_recorded(RunDirectory(recipe.run_dir), ranks.rank):
+            with _failures_recorded(RunDirectory(recipe.run_dir), ranks.rank, early=True):
                 device = join(ranks, layout.device, hang_minutes)
             job = on_rank_zero(partial(_claim_and_plan, recipe, callbacks, only, held), shared=InputError)
             _as_one_rank(job, callbacks, device, stop)
@@ -78,8 +79,11 @@ def run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, st
 
 
 @contextmanager
-def _failures_recorded(run: RunDirectory, rank: int) -> Iterator[None]:
-    """Record the first error with its host, before this rank's end makes the others fail too."""
+def _failures_recorded(run: RunDirectory, rank: int, early: bool = False) -> Iterator[None]:
+    """Record the first error with its host, before this rank's end makes the others fail too.
+
+    An `early` one comes before the attempt's start is recorded.
+    """
     try:
         yield
     except Stopped:
@@ -87,10 +91,11 @@ def _failures_recorded(run: RunDirectory, rank: int) -> Iterator[None]:
     except Exception as error:
         # The input would fail on any node. A broken connection is the doing of another rank, perhaps a killed one.
         is_input = isinstance(error, InputError) and not isinstance(error, NodeError)
+        lacks_room = isinstance(error, torch.OutOfMemoryError) or getattr(error, "errno", 0) in (ENOSPC, EDQUOT)
         is_echo = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
-        if not is_echo and blame(run, "" if is_input else this_node()):
+        if not (is_echo or (early and is_live(run))) and blame(run, "" if is_input or lacks_room else this_node()):
             where = f"rank {rank} on {this_node()} failed: {type(error).__name__}: {error}"
-            record_end(run, error if is_input else RuntimeError(where))
+            record_end(run, error if is_input else RuntimeError(where), early=early)
             if not is_input and "SLURM_JOB_ID" in os.environ:
                 print(f"The first error: {where.splitlines()[0]}", file=sys.stderr, flush=True)
         raise
@@ -99,7 +104,7 @@ def _failures_recorded(run: RunDirectory, rank: int) -> Iterator[None]:
 def _run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, stop: StopRequest) -> None:
     student, teacher = job.student, job.teacher
     if job.teacher_phase is not None:
-        teacher = _run_phase(job.teacher_phase, "teacher", callbacks, device, stop, teacher=None)
+        teacher = _run_phase(job.teacher_phase, student.directory, "teacher", callbacks, device, stop, teacher=None)
         if job.only == "teacher":
             return
         on_rank_zero(lambda: export_run(student.directory.teacher))
@@ -107,13 +112,19 @@ def _run_phases(job: Job, callbacks: Sequence[Callback], device: torch.device, s
         on_rank_zero(lambda: say(f"teacher: already trained, in {teacher.folder}"))
     if teacher is not None and student.recipe.teacher.states == "stored":
         student = with_stored_states(student, teacher, device, stop)
-    _run_phase(student, "student" if teacher else "train", callbacks, device, stop, teacher)
+    _run_phase(student, student.directory, "student" if teacher else "train", callbacks, device, stop, teacher)
 
 
 def _run_phase(
-    run: Run, label: str, extra: Sequence[Callback], device: torch.device, stop: StopRequest, teacher: Checkpoint | None
+    run: Run,
+    home: RunDirectory,
+    label: str,
+    extra: Sequence[Callback],
+    device: torch.device,
+    stop: StopRequest,
+    teacher: Checkpoint | None,
 ) -> Checkpoint:
-    """Train to the last step from wherever the run stands, and return that step's checkpoint."""
+    """Train to the last step from wherever the run stands, and return that step's checkpoint. Events go to `home`."""
     recipe, directory = run.recipe, run.directory
     stop.obey(device)
     resume = on_rank_zero(lambda: Checkpoint.latest(directory.path) if directory.checkpoint_folders() else None)
@@ -122,10 +133,10 @@ def _run_phase(
         own = (
             []
             if dist.get_rank()
-            else [ConsoleCallback(run, label, step), MetricsCallback(run, step), CollapseCallback(recipe)]
+            else [ConsoleCallback(run, label, step), MetricsCallback(run, step), CollapseCallback(recipe, home)]
         )
         callbacks = [held.enter_context(closing(callback)) for callback in (SpeedCallback(), *extra, *own, stop)]
-        callbacks.append(held.enter_context(Watchdog(recipe.train.hang_minutes, dist.get_rank())))
+        callbacks.append(held.enter_context(Watchdog(recipe.train.hang_minutes, dist.get_rank(), home)))
         callbacks.append(CheckpointCallback(run))
         train(trainer := Trainer(run, device, teacher, resume), callbacks)
     if trainer.step < run.last_step:

@@ -66,6 +66,7 @@ def points_of(given: Any, base: Recipe) -> dict[str, Tree]:
             if not (variants and key.startswith("objectives.")) or on.get(key.split(".")[1]) is not None
         ]
         unused -= set(ours)
+        ours = [key for key in ours if any(each is not None for each in on.values()) or not key.startswith("teacher.")]
         for choice in product([(arm, variant)], *filter(None, [*map(settings.get, ours), budgets, seeds])):
             name = "-".join(label for label, _ in choice if label)
             points[name] = reduce(partial(merge, drop_alternatives=False), (layer for _, layer in choice))

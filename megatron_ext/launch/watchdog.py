@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
 from ..runs.events import blame, record, this_node
+from ..training.batches import BatchLoader
 from ..training.loop import Callback
 from ..training.trainer import Metrics, Trainer
 
@@ -30,8 +31,10 @@ ROLL_CALL_SECONDS = 10
 class Watchdog(Callback):
     """Watches one rank. Without `minutes`, its limit follows the measured step time."""
 
-    def __init__(self, minutes: float | None, rank: int) -> None:
-        self.fixed, self.rank = minutes and 60 * minutes, rank
+    def __init__(self, minutes: float | None, rank: int, run: RunDirectory | None = None) -> None:
+        """`run` is the job's, in the teacher phase too. With it, the ranks that do not answer are named there."""
+        self.fixed, self.rank, self.run = minutes and 60 * minutes, rank, run
+        self._batches: BatchLoader | None = None
         self._done, self._recent = threading.Event(), deque[float](maxlen=50)
         self._untimed_work = False  # followed the last step, and may still hold up a rank
         self._roll_call: tuple[RunDirectory, Path, list[str]] | None = None
@@ -46,12 +49,12 @@ class Watchdog(Callback):
         faulthandler.cancel_dump_traceback_later()
 
     def on_start(self, trainer: Trainer) -> None:
-        nodes, run = [""] * dist.get_world_size(), trainer.run.directory
+        nodes, run, self._batches = [""] * dist.get_world_size(), self.run or trainer.run.directory, trainer.batches
         dist.all_gather_object(nodes, this_node())
         self._roll_call = run, run.hangs / on_rank_zero(lambda: time.strftime("%Y%m%d-%H%M%S")), nodes
 
     def before_step(self, trainer: Trainer) -> None:
-        self._reset(long=self._untimed_work)
+        self._reset(long=self._untimed_work or trainer.step + 1 in trainer.run.recipe.speed.profile_steps)
 
     def after_step(self, trainer: Trainer, metrics: Metrics) -> None:
         recipe = trainer.run.recipe
@@ -71,9 +74,20 @@ class Watchdog(Callback):
         # For a rank that hangs while it holds the GIL, so that our thread cannot run.
         faulthandler.dump_traceback_later(self.limit(long=True) + 4 * ROLL_CALL_SECONDS, exit=True, file=2)
 
+    def _is_overdue(self) -> bool:
+        """A download that is being tried again is no hang. The rank that waits for it tells the others by a file."""
+        if self._roll_call and self._waited > LEAST_SECONDS / 4:
+            with suppress(OSError):
+                mark = self._roll_call[0].waiting_mark
+                if self._batches and self._batches.is_waiting:
+                    mark.touch()
+                if self._waited >= self._limit and time.time() - mark.stat().st_mtime < LEAST_SECONDS:
+                    return self._waited >= self.limit(long=True)
+        return self._waited >= self._limit
+
     def _watch(self) -> None:
         # Polls are counted, and not the clock, so that a job that was suspended as a whole goes on.
-        while self._waited < self._limit and not (self._roll_call and self._roll_call[1].exists()):
+        while not (self._is_overdue() or (self._roll_call and self._roll_call[1].exists())):
             if self._done.wait(POLL_SECONDS):
                 return
             self._waited += POLL_SECONDS

@@ -72,7 +72,8 @@ def join(place: RankInfo, device_type: str, hang_minutes: float | None = None) -
     if device_type == "cuda":
         local_rank %= torch.cuda.device_count()  # a scheduler may show each task only its own GPU
         device = torch.device("cuda", local_rank)
-        check_gpu(device)
+        with Watchdog(hang_minutes, place.rank):
+            check_gpu(device)
         torch.cuda.set_device(device)
     os.environ.update(
         DS_ACCELERATOR=device_type, RANK=str(place.rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(place.size)

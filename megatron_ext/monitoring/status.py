@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from ..runs.directory import RECORD, RunDirectory
 from ..runs.events import ENDS, attempts, is_live
-from ..runs.history import HOST, latest_lines
+from ..runs.history import HOST, latest_lines, latest_value
 
 State = Literal["queued", "running", "stopped", "finished", "diverged", "failed"]
 Line = dict[str, Any]
 KILLED = "it was killed, or its node went down"
 SLOW_RATIO, DATA_SHARE, ENOUGH_STEPS = 1.2, 0.05, 10
+NODE_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def status_of(run: RunDirectory, jobs: list[QueuedJob]) -> Status:
         status.phase = "preparing"
     status.checkpoint = saved.get("step")
     _add_figures(status, lines := latest_lines(current.metrics))
+    status.validation_loss = latest_value(current.metrics, "val/loss/ntp")
 
     ends: list[Line] = [
         next((each for each in events if each["event"] in ENDS), {"event": "failed", "cause": KILLED})
@@ -64,16 +66,24 @@ def status_of(run: RunDirectory, jobs: list[QueuedJob]) -> Status:
     ]
     for end, (following, *_) in zip(ends, history[1:], strict=False):
         status.restarts += [{"time": following["time"], "cause": end["cause"]}] if end["event"] != "finished" else []
+    end = ends[-1] if ends else {"event": "finished"}
+    if gave_up := [each["cause"] for events in history[-1:] for each in events if each["event"] == "gave up"]:
+        known = [end["cause"]] if end["event"] in ("failed", "diverged") and end["cause"] != KILLED else []
+        end = {
+            "event": "diverged" if end["event"] == "diverged" else "failed",
+            "cause": "; ".join(known + gave_up[-1:]),
+        }
+    at_its_end = current is run and saved and status.checkpoint == status.last_step
     if live or any(job.state == "RUNNING" for job in jobs):
         status.state = "running"
-    elif current is run and saved and status.checkpoint == status.last_step:
-        status.state = "finished"
-    elif jobs:
+    elif jobs and not (at_its_end and all(job.name.endswith("-report") for job in jobs)):
         status.state = "queued"
-    elif ends and ends[-1]["event"] != "finished":
-        status.state = ends[-1]["event"]
-    if ends and not live and status.state != "finished":
-        status.cause = ends[-1].get("cause")
+    elif at_its_end and not gave_up:
+        status.state = "finished"
+    elif end["event"] != "finished":
+        status.state = end["event"]
+    if not live and status.state != "finished":
+        status.cause = end.get("cause")
 
     warned = {each["about"]: each["message"] for events in history for each in events if each["event"] == "warning"}
     status.warnings = [*warned.values(), *_warnings(lines, saved)]
@@ -91,9 +101,6 @@ def _add_figures(status: Status, lines: list[Line]) -> None:
     status.step = lines[-1]["step"] if lines else status.checkpoint or 0
     if speeds := [line["tokens_per_second"] for line in lines[-50:] if line.get("tokens_per_second")]:
         status.loss, status.tokens_per_second = lines[-1].get("loss/ntp"), median(speeds)
-        status.validation_loss = next(
-            (line["val/loss/ntp"] for line in reversed(lines) if "val/loss/ntp" in line), None
-        )
         step_seconds = lines[-1]["tokens"] / status.step / median(speeds)
         status.seconds_left = status.last_step and max(0, status.last_step - status.step) * step_seconds
 
@@ -104,13 +111,13 @@ def _warnings(lines: list[Line], saved: Line) -> list[str]:
         found.append(f"{skipped:,} steps were skipped, since their gradient spiked or was not finite")
     if len(recent := [line for line in lines[-50:] if HOST in line]) < ENOUGH_STEPS:
         return found
-    slow = Counter(
-        (line["speed/slowest_rank"], line[HOST]) for line in recent if (line["speed/slowest_ratio"] or 0) > SLOW_RATIO
-    )
-    for (rank, host), count in slow.most_common(1):
-        if count > 0.8 * len(recent):
-            ratio = median(line["speed/slowest_ratio"] for line in recent)
-            found.append(f"rank {rank} on {host} is slow: its forward passes take {ratio:.1f}x as long as its peers'")
+    slow = [line for line in recent if (line["speed/slowest_ratio"] or 0) > SLOW_RATIO]
+    suspects = Counter(f"rank {line['speed/slowest_rank']} on {line[HOST]}" for line in slow)
+    if recent[-1]["speed/ranks"] > NODE_RANKS:  # a slow node's ranks take turns at being the slowest
+        suspects.update(f"node {line[HOST]}" for line in slow)
+    for suspect in [name for name, count in suspects.items() if count > 0.8 * len(recent)][:1]:
+        ratio = median(line["speed/slowest_ratio"] for line in slow)
+        found.append(f"{suspect} is slow: its forward passes take {ratio:.1f}x as long as its peers'")
     seconds = sum(line["tokens"] / line["step"] / line["tokens_per_second"] for line in recent[1:])
     if (share := sum(line["speed/data_wait_seconds"] for line in recent[1:]) / seconds) > DATA_SHARE:
         found.append(f"{share:.0%} of the time goes to waiting for data; see the store, the disk and data.cache_limit")

@@ -1,6 +1,7 @@
 """Sends a run's metrics to wandb. All of it happens on a thread, so neither an error nor a stall reaches training."""
 
 import json
+import os
 import queue
 import shutil
 import threading
@@ -17,7 +18,7 @@ from ..config.recipe import Recipe
 from ..runs.directory import RunDirectory
 from .progress import warn
 
-CLOSE_SECONDS = 60
+CLOSE_SECONDS, OFFLINE_CLOSE_SECONDS = 60, 600  # offline, a whole history may still be being written
 SCORES_SECONDS = 60
 
 
@@ -26,7 +27,10 @@ class WandbLogger:
 
     def __init__(self, recipe: Recipe) -> None:
         self.settings, self.config = recipe.wandb, recipe.model_dump(mode="json")
-        self.run = RunDirectory(recipe.run_dir)
+        self.run, self.offline = (
+            RunDirectory(recipe.run_dir),
+            recipe.wandb.offline or os.environ.get("WANDB_MODE") == "offline",
+        )
         self._lines: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=(self.run.metrics.stat().st_size,), daemon=True)
         self._thread.start()
@@ -37,7 +41,7 @@ class WandbLogger:
 
     def close(self) -> None:
         self._lines.put(None)
-        self._thread.join(CLOSE_SECONDS)
+        self._thread.join(OFFLINE_CLOSE_SECONDS if self.offline else CLOSE_SECONDS)
 
     def _run(self, earlier_bytes: int) -> None:
         try:
@@ -54,8 +58,8 @@ class WandbLogger:
         state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "step": 0, "scores": []}
         state |= json.loads(record.read_bytes()) if record.exists() else {}
         # Offline, wandb cannot resume, and a later upload replaces an earlier. So each start holds the whole run.
-        superseded = list(self.run.wandb.glob(f"offline-run-*-{state['id']}")) if settings.offline else []
-        state |= {"step": 0, "scores": []} if settings.offline else {}
+        superseded = list(self.run.wandb.glob(f"offline-run-*-{state['id']}")) if self.offline else []
+        state |= {"step": 0, "scores": []} if self.offline else {}
         write_file(record, json.dumps(state).encode())
         folder = self.run.path
         name = "/".join(folder.parts[-2:]) if folder == RunDirectory(folder.parent).teacher.path else folder.name
@@ -65,8 +69,8 @@ class WandbLogger:
             name=settings.name or name,
             group=settings.group,
             id=state["id"],
-            resume=None if settings.offline else "allow",
-            mode="offline" if settings.offline else None,
+            resume=None if self.offline else "allow",
+            mode="offline" if self.offline else None,
             dir=folder,
             config=self.config,
             allow_val_change=True,

@@ -12,6 +12,7 @@ from data_pipeline.errors import InputError, about
 from ..config.model import TransformerConfig
 from ..config.section import Amount, Positive, Section, Size, parse_section, suggest
 from ..config.yaml_files import read_yaml
+from ..launch.doctor import check_driver, driver_cuda
 
 TABLES = Path(__file__).with_name("gpus")
 DEFAULT_GPU = "h100"
@@ -116,6 +117,7 @@ def local_hardware(gpus_per_node: int | None = None) -> Hardware:
     """Return the shipped table for this machine's GPU, or else the default one, with that GPU's own memory."""
     if not torch.cuda.device_count():
         return load_hardware(DEFAULT_GPU)
+    check_driver(driver_cuda(), torch.version.cuda)
     gpu = torch.cuda.get_device_properties(0)
     known = [file.stem for file in TABLES.glob("*.yaml") if file.stem in gpu.name.lower()]
     # An "80 GB" card has 80 GiB, and the tables go by that name.

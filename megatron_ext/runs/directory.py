@@ -35,6 +35,7 @@ class RunDirectory:
         self.events, self.hangs, self.study_runs = path / "events.jsonl", path / "hangs", path / ".study.json"
         self.lock, self.heartbeat = path / ".lock", path / ".heartbeat"
         self.blame = path / ".blame"  # tells a batch script the node of an attempt's first error
+        self.waiting_mark = path / ".waiting"  # a rank is waiting for data
         self.saved_mark = path / ".saved"  # it has had a checkpoint
         self.stopped_mark = path / ".stopped"  # tells a batch script what srun's status cannot: that the ranks saved
 

@@ -27,11 +27,11 @@ def record(run: RunDirectory, kind: Kind, **details: Any) -> None:
         file.write(json.dumps(event) + "\n")
 
 
-def record_end(run: RunDirectory, error: BaseException) -> None:
+def record_end(run: RunDirectory, error: BaseException, **details: Any) -> None:
     stopped = isinstance(error, Stopped | KeyboardInterrupt)
     kind: Kind = "stopped" if stopped else "diverged" if isinstance(error, Diverged) else "failed"
     first, *rest = str(error).strip().splitlines() or [type(error).__name__]
-    record(run, kind, cause=" ".join([first, *rest[-1:]])[:500])
+    record(run, kind, cause=" ".join([first, *rest[-1:]])[:500], **details)
 
 
 def blame(run: RunDirectory, node: str) -> bool:
@@ -51,7 +51,7 @@ def attempts(run: RunDirectory) -> list[list[dict[str, Any]]]:
     found: list[list[dict[str, Any]]] = []
     for line in run.events.read_bytes().splitlines() if run.events.exists() else ():
         with suppress(ValueError, KeyError, TypeError, IndexError):
-            if (event := json.loads(line))["event"] == "start":
+            if (event := json.loads(line))["event"] == "start" or event.get("early") or not found:
                 found.append([])
             found[-1].append(event)
     return found

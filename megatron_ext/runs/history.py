@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,18 @@ def latest_lines(file: Path) -> list[dict[str, Any]]:
             with suppress(InputError):
                 lines.append(_parse(text, file, 0))
     return lines
+
+
+def latest_value(file: Path, key: str) -> float | None:
+    """Return the last value of a metric that few steps have. The search runs backwards from the end."""
+    with (
+        suppress(OSError, ValueError),
+        file.open("rb") as history,
+        mmap(history.fileno(), 0, access=ACCESS_READ) as text,
+    ):
+        at = text.rfind(label := f'"{key}": '.encode(), max(0, len(text) - 64 * TAIL_BYTES))
+        return float(re.split(b"[,}]", text[at + len(label) : at + len(label) + 40])[0]) if at >= 0 else None
+    return None
 
 
 def _parse(text: bytes, file: Path, number: int) -> dict[str, Any]:

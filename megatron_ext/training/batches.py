@@ -28,6 +28,7 @@ class BatchLoader:
         slots = range(mesh.data.rank * rows, (mesh.data.rank + 1) * rows)
         self.loader = Loader(mixture, order, slots, last_step, state_dim) if mesh.leads_replica else None
         self.waited = 0.0  # seconds, for the last step's rows
+        self.is_waiting = False
         self._copier = ThreadPoolExecutor(1)
         self._stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
         self._next: tuple[int, Future[list[Tensor]]] | None = None
@@ -36,9 +37,9 @@ class BatchLoader:
         """Return this step's micro-batches. The next step's rows are read and copied to the device meanwhile."""
         if (loader := self.loader) is None:
             return self._share(None)
-        began = time.perf_counter()
+        began, self.is_waiting = time.perf_counter(), True
         ready = self._next[1].result() if self._next and self._next[0] == step else self._on_device(loader.train(step))
-        self.waited = time.perf_counter() - began
+        self.waited, self.is_waiting = time.perf_counter() - began, False
         if step < self.last_step and self.mesh.device.type == "cuda":
             self._next = step + 1, self._copier.submit(lambda: self._on_device(loader.train(step + 1)))
         return self._share(ready)

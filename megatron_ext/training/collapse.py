@@ -2,6 +2,7 @@
 
 from ..config.recipe import Recipe
 from ..monitoring.progress import warn
+from ..runs.directory import RunDirectory
 from ..runs.events import record
 from .loop import Callback
 from .trainer import Metrics, Trainer
@@ -15,7 +16,8 @@ IN_A_ROW = 10
 class CollapseCallback(Callback):
     """Warns once, on rank 0. A pretrained model is left alone, since its states may be alike by nature."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, home: RunDirectory) -> None:
+        self.home = home
         self.watching = bool(recipe.objectives) and not recipe.model.init_from
         self.first_step, self.in_a_row = recipe.optimizer.warmup_steps + GRACE_STEPS, 0
 
@@ -30,4 +32,4 @@ class CollapseCallback(Callback):
                 "objectives.NAME.backbone_warmup, a lower objectives.NAME.backbone_weight, or a lower optimizer.lr"
             )
             warn(message)
-            record(trainer.run.directory, "warning", about="collapse", message=message)
+            record(self.home, "warning", about="collapse", message=message)

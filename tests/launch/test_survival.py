@@ -255,6 +255,7 @@ def test_the_limit_on_a_hang_follows_the_steps_but_for_work_that_was_not_timed(t
         found, trainer = [], SimpleNamespace(run=run, stop_reason="")
         with Watchdog(minutes, 0) as watchdog:
             for step in range(1, 8):
+                trainer.step = step - 1
                 trainer.is_due = lambda every, step=step: step % every == 0
                 watchdog.before_step(trainer)
                 found.append(watchdog._limit)

@@ -21,12 +21,14 @@ from megatron_ext.model.attention import AttentionContext
 from megatron_ext.model.initialize import initialize
 from megatron_ext.model.llama import Llama
 from megatron_ext.model.teacher import Teacher
+from megatron_ext.monitoring.status import status_of
 from megatron_ext.objectives import Batch, Context, CrossEntropy, Objective, States, Term, ahead
 from megatron_ext.objectives.accumulator import LossAccumulator
 from megatron_ext.objectives.combined import Objectives
 from megatron_ext.objectives.registry import BUILT_IN, Registry
 from megatron_ext.parallel.layers import Embedding
 from megatron_ext.parallel.tensor import TensorGroup
+from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.training.collapse import CollapseCallback
 from megatron_ext.training.trainer import corpus_of
 
@@ -212,8 +214,9 @@ def test_the_guide_shows_the_example_that_is_tested():
     assert example[example.index("import torch") :] in (TESTS.parent / "docs" / "writing-an-objective.md").read_text()
 
 
-def test_a_collapse_is_reported_once_and_a_new_models_first_steps_are_not(capsys):
-    watcher = CollapseCallback(load_recipe("quickstart"))
+def test_a_collapse_is_reported_once_and_a_new_models_first_steps_are_not(tmp_path, capsys):
+    watcher = CollapseCallback(load_recipe("quickstart"), RunDirectory(tmp_path))
     for step in range(1, 400):
         watcher.log(SimpleNamespace(step=step), {"state_similarity": 0.99 if step < 80 or step > 200 else 0.2})
     assert re.findall(r"collapsed: at step (\d+).*backbone_warmup", capsys.readouterr().err) == ["210"]
+    assert "collapsed" in status_of(RunDirectory(tmp_path), []).warnings[0]

@@ -124,6 +124,7 @@ def test_a_job_that_ignores_its_warning_or_crashes_is_retried_a_bounded_number_o
     wait_until(slurm.idle)
     assert logs(job.folder).count("Requeueing") == logs(job.folder).count("Giving up") == 1, logs(job.folder)
     assert not list(job.folder.glob("slurm/1/export*.log"))
+    assert (status(job)["state"], "gave up" in status(job)["cause"]) == ("failed", True)
 
 
 def test_what_slurm_would_refuse_queues_nothing(tmp_path, slurm, text_data):
