@@ -20,8 +20,9 @@ demo: install
 	$(BIN)/foresight bench-decoding runs/quickstart --max-new-tokens 64 --lengths 2 --temperatures 1
 	$(BIN)/foresight report runs/quickstart runs/quickstart-ntp --out runs/quickstart/report.html
 
+# Three workers on two cores, since the tests of Slurm and of hangs mostly wait.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 soak: install
 	$(BIN)/python tests/soak.py

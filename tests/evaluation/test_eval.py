@@ -201,6 +201,7 @@ def test_a_sample_keeps_its_first_space_with_a_tokenizer_that_strips_one(run, mo
         assert (lm.generate_until(requests), lm.sample(requests)) == (["   return"], ["    return"])
 
 
+@pytest.mark.soak
 def test_every_task_of_the_nextlat_suite_runs_from_a_local_file(tmp_path, run):
     arc = {"question": "a", "choices": {"text": ["b", "c"], "label": ["A", "B"]}, "answerKey": "A"}
     rows = {

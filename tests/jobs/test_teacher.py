@@ -75,7 +75,7 @@ def test_an_unfit_teacher_is_refused(tmp_path, corpus, row_data, teacher_run):
 
     # As large as the first, so that only its fingerprint tells.
     (tmp_path / "upper.txt").write_text(corpus.read_text().upper())
-    train_tokenizer(find_units([str(tmp_path / "upper.txt")], ReadOptions()), 307, tmp_path / "tokenizer")
+    train_tokenizer(find_units([str(tmp_path / "upper.txt")], ReadOptions(format="text")), 307, tmp_path / "tokenizer")
     Preparation([str(corpus)], str(tmp_path / "tokenizer"), 16, tmp_path / "data", workers=1).run()
     with pytest.raises(InputError, match=r"teacher.path: .* was trained with another tokenizer"):
         student.but(f"teacher.path={teacher_run} data.path={tmp_path / 'data'}").plan()

@@ -211,6 +211,7 @@ def test_slurms_ways_to_write_a_time():
     assert [minutes_in(time) for time in times] == [90, 90.5, 90, 1560, 1563, 1563.5]
 
 
+@pytest.mark.soak
 def test_a_chosen_checkpoint_gets_a_job_and_the_chain_ends_with_scores_and_a_report(tmp_path, slurm, text_data):
     (tmp_path / "sums.jsonl").write_text('{"problem": "1 + 1", "solution": "2"}')
     evaluation = f"tasks=math data.math={tmp_path}/sums.jsonl samples=2 every=100"
