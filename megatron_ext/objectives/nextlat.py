@@ -20,6 +20,7 @@ class NextLat(Drafter):
     reads = ("embedding",)
 
     class Config(ObjectiveConfig):
+        backbone_weight: Amount = 0.1  # ours: its latent term pulls harder than a cross-entropy does
         horizon: Few = 1
         hidden: Width | None = None
         lambda_h: Amount = 1.0

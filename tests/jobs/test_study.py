@@ -97,7 +97,7 @@ def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
         (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
     }
     found -= {(1, 750)} if name.startswith("path-star-small") else set()
-    assert found <= ({(0.25, 500)} if re.match(r"quickstart|[38]b-nextlat", name) else {(1, 0)})
+    assert found <= ({(0.25, 500), (0.1, 500)} if re.match(r"quickstart|[38]b-nextlat", name) else {(1, 0)})
 
 
 def test_an_arm_has_the_objectives_that_its_name_says(tmp_path, text_data):
