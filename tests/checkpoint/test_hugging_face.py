@@ -140,6 +140,7 @@ def test_what_cannot_be_imported_is_refused_by_name(tmp_path, source, row_data):
             Job(tmp_path / "run", row_data, f"model.init_from={settings}").plan()
 
 
+@pytest.mark.soak
 def test_smollm2_gives_its_logits_at_tp3_pp2_and_exports_bit_for_bit(tmp_path, smollm, corpus, row_data):
     settings = f"model.init_from={smollm} parallel.tp=3 parallel.pp=2 train.steps=0 train.global_batch=2"
     with pytest.raises(InputError, match="was made with another tokenizer"):

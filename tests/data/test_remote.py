@@ -44,6 +44,7 @@ def shard_bytes(folder):
     return total
 
 
+@pytest.mark.soak
 def test_training_through_a_cache_smaller_than_the_dataset_equals_training_from_disk(tmp_path, bucket, text_data):
     local = Job(tmp_path / "local", text_data, "parallel.dp=2 train.steps=6 validation.rows=8")
     limit = sum(file.stat().st_size for file in text_data.rglob("*.mds")) // 3

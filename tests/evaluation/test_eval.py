@@ -131,6 +131,7 @@ def test_the_harness_sees_the_ids_of_training_and_two_devices_give_one_devices_s
     assert ours == pytest.approx(theirs, rel=1e-5) and len(set(ours)) == 3
 
 
+@pytest.mark.soak
 def test_smollm2_imported_and_exported_scores_as_under_the_stock_command(tmp_path, smollm, real_data, corpus):
     Preparation([str(corpus)], str(smollm), 48, tmp_path / "data", workers=1).run()
     train(Job(tmp_path / "run", tmp_path / "data", f"model.init_from={smollm} train.steps=0"))

@@ -180,6 +180,7 @@ def test_streets_are_read_as_people_save_them_and_an_impossible_one_is_mapped(re
     assert (drawn.used, drawn.impossible, len(drawn.unused)) == ([[0, -0.5, 0, 0.5]], [[0, 0.5, 0.7, 0.5]], 1)
 
 
+@pytest.mark.soak
 def test_a_run_logs_its_task_at_any_layout_and_the_report_draws_it(tmp_path):
     def job(testbed, settings=""):
         return Job(

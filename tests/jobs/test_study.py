@@ -49,6 +49,7 @@ def test_the_small_path_star_study_runs_the_shipped_recipes():
         assert runs[f"{variant}-seed1"].model_dump(exclude=elsewhere) == alone.model_dump(exclude=elsewhere)
 
 
+@pytest.mark.soak
 def test_a_studys_runs_share_their_processes_and_a_rerun_does_only_what_is_missing(tmp_path, text_data):
     (plugin := tmp_path / "loud.py").write_text(
         "import os\nfrom megatron_ext.objectives.mtp import Mtp\n"

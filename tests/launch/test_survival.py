@@ -231,6 +231,7 @@ def test_a_branch_anneals_or_skips_batches_and_outlives_its_parent(tmp_path, tex
     assert "resuming after step 2" in train(annealed)
 
 
+@pytest.mark.soak
 def test_a_plug_ins_untrained_parameters_come_back_after_a_resume(tmp_path, text_data):
     whole = Job(tmp_path / "whole", text_data, f"{FAULTS} objectives.drifting=on parallel.tp=2 train.steps=4")
     broken = whole.but("", tmp_path / "broken")
