@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import partial, reduce
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -19,9 +18,8 @@ from ..config.section import Count, Section, Size, parse_section, suggest
 from ..objectives.registry import Registry
 
 MAX_RUNS = 10_000
-
-
 PLAIN = "ntp"  # the name for no objective
+Axis = list[tuple[str, Tree]]  # each value's part of a run's name, and its changes to the recipe
 
 
 class Sweep(Section):
@@ -50,10 +48,10 @@ def points_of(given: Any, base: Recipe) -> dict[str, Tree]:
         (name, _variant(name, changes, list(base.objectives), known))
         for name, changes in (sweep.objectives or {}).items()
     ]
-    budgets = [(f"unique{tokens or '-all'}", {"data": {"unique_tokens": tokens}}) for tokens in sweep.unique_tokens]
-    seeds = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
+    budgets: Axis = [(f"unique{each or '-all'}", {"data": {"unique_tokens": each}}) for each in sweep.unique_tokens]
+    seeds: Axis = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
     settings = {key: _axis(key, values) for key, values in keys.items()}
-    axes: list[Any] = [axis for axis in (variants, *settings.values(), budgets, seeds) if axis]
+    axes = [axis for axis in (variants, *settings.values(), budgets, seeds) if axis]
     if not axes or prod(map(len, axes)) > MAX_RUNS:
         raise InputError(f"sweep: it must make 1 to {MAX_RUNS:,} runs; list objectives, seeds, or a key's values")
     points, unused = dict[str, Tree](), set(settings)
@@ -67,9 +65,12 @@ def points_of(given: Any, base: Recipe) -> dict[str, Tree]:
         ]
         unused -= set(ours)
         ours = [key for key in ours if any(each is not None for each in on.values()) or not key.startswith("teacher.")]
-        for choice in product([(arm, variant)], *filter(None, [*map(settings.get, ours), budgets, seeds])):
-            name = "-".join(label for label, _ in choice if label)
-            points[name] = reduce(partial(merge, drop_alternatives=False), (layer for _, layer in choice))
+        its_axes: list[Axis] = [[(arm, variant)], *(settings[key] for key in ours), budgets, seeds]
+        for choice in product(*(axis for axis in its_axes if axis)):
+            changes: Tree = {}
+            for _, layer in choice:
+                changes = merge(changes, layer, drop_alternatives=False)
+            points["-".join(label for label, _ in choice if label)] = changes
     if unused:
         raise InputError(f"sweep.{min(unused)}: no arm has that objective; add it to sweep.objectives")
     return points
@@ -96,7 +97,7 @@ def _dotted(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def _axis(key: str, values: Any) -> list[tuple[str, Tree]]:
+def _axis(key: str, values: Any) -> Axis:
     if (section := key.split(".")[0]) not in Recipe.model_fields or section == "run_dir":
         known = [*Sweep.model_fields, *(each for each in Recipe.model_fields if each != "run_dir")]
         raise InputError(f"sweep.{section}: unknown key; {suggest(section, known)}")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..config.recipe import Data, Recipe, Train
 from ..engine.spec import ModelSpec, dtype_of
 from ..objectives.registry import BUILT_IN, chosen_objectives, code_checksum
 from ..runs.directory import RECORD, RunDirectory
+from ..runs.history import read_history
 from ..runs.identity import IMPORTED, differences, experiment_of
 
 
@@ -116,7 +118,10 @@ class Run:
         run = RunDirectory.containing(path)
         folder = run.checkpoint(parent[0]) if parent and run.path == path else path
         if not (folder / RECORD).exists():
-            return run.exists
+            # A branch's history begins as a copy of its parent's.
+            last = parent[0] if parent else 1
+            theirs, ours = (list(islice(read_history(each.metrics), last)) for each in (run, self.directory))
+            return run.exists and theirs == ours
         return parent is None or Checkpoint.open(folder).id == parent[1]
 
 

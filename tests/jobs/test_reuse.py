@@ -18,6 +18,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.tokenizer import Tokenizer
 from data_pipeline.writing import write_dataset
 from megatron_ext.checkpoint.store import Checkpoint
+from megatron_ext.eval.report.groups import cautions, group_records
 from megatron_ext.eval.report.runs import find_records
 from megatron_ext.eval.scores import Score
 from megatron_ext.jobs.datasets import pending_data
@@ -106,6 +107,25 @@ def test_after_any_history_a_result_is_that_of_a_fresh_run_or_is_refused(tmp_pat
     assert outcomes[True] and outcomes[False]
 
 
+@pytest.mark.parametrize(
+    ("settings", "as_fresh"),
+    [
+        ("optimizer.schedule=cosine", False),
+        ("optimizer.schedule=cosine optimizer.warmup_steps=2", True),
+        ("objectives.fsp_revlm=on", False),
+        ("objectives.fsp_revlm=on teacher.train.steps=2", True),
+    ],
+)
+def test_a_lengthened_run_is_pooled_with_a_fresh_one_only_if_they_are_equal(tmp_path, text_data, settings, as_fresh):
+    short = Job(tmp_path / "long", text_data, f"{settings} model.layers=1 train.micro_batch=8")
+    train(short, long := short.but("train.steps=3"), fresh := long.but("", tmp_path / "fresh"))
+    theirs = fresh.tensors()
+    assert all(each.equal(theirs[name]) for name, each in long.tensors().items()) == as_fresh
+    groups = group_records(find_records([long.folder, fresh.folder]))
+    assert len(groups) == (1 if as_fresh else 2)
+    assert any("fresh run" in caution for caution in cautions(groups)) != as_fresh
+
+
 def train_unless_refused(job):
     try:
         train_here([job])
@@ -169,9 +189,14 @@ def test_a_branch_follows_its_moved_parent_and_checkpoints_may_lie_on_another_di
     copy = RunDirectory(shutil.copytree(job.folder, tmp_path / "copy", symlinks=True))
     with RunDirectory(job.folder).claim(), pytest.raises(InputError, match="leads to those of"), copy.claim():
         pass
-    train(branch, other := job.but("seed=0 optimizer.eps=1", tmp_path / "other"))
+    train(branch, other := job.but("seed=1", tmp_path / "other"))
     assert branch.losses()[:2] == job.losses()
     assert branch.but(f"branch_from={job.folder.rename(tmp_path / 'moved')}").plan().done
+    with pytest.raises(InputError, match="branch_from: "):
+        branch.but(f"branch_from={other.folder}").plan()
+    for folder in (tmp_path / "moved", other.folder):  # as when the parent has pruned that checkpoint
+        shutil.rmtree(RunDirectory(folder).checkpoint(1))
+    assert branch.but(f"branch_from={tmp_path / 'moved'}").plan().done
     with pytest.raises(InputError, match="branch_from: "):
         branch.but(f"branch_from={other.folder}").plan()
 
