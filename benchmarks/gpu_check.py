@@ -144,12 +144,12 @@ def stage(device):
     def gradients(workload, passes, dtype=None):
         nonlocal weights
         built = workload.build(PipelineLayout(), workload.cost.split(PipelineLayout()))
-        both = torch.nn.ModuleList([built, built.teacher.model]).to(dtype)
+        both = torch.nn.ModuleList([built, *built.encoders.values()]).to(dtype)
         weights = weights or {name: value.bfloat16() for name, value in both.state_dict().items()}
         both.load_state_dict(weights)
         micro_batch = (rows.to(workload.device),)
         for number in range(passes):  # the first may compile
-            built.zero_grad()
+            both.zero_grad()
             built.begin_step([micro_batch], 1, LossAccumulator())
             if strict := number and workload.device.type == "cuda":
                 torch.cuda.set_sync_debug_mode("error")
@@ -158,7 +158,7 @@ def stage(device):
             finally:
                 if strict:
                     torch.cuda.set_sync_debug_mode("default")
-        return [parameter.grad for parameter in built.parameters() if parameter.numel() > 1]
+        return [parameter.grad for parameter in both.parameters() if parameter.requires_grad and parameter.numel() > 1]
 
     exact = gradients(reference, 1, torch.float64)
     compiled = {"recompute": "selective", "compile": device.type == "cuda"}

@@ -47,7 +47,7 @@ def kernel_seconds(work, passes):
 def layer_seconds(device, precision, attention):
     speed = resolve_backends(PerformanceConfig(attention=attention, compile=True), device, torch.bfloat16, [MODEL])
     workload = Workload(MODEL, {}, 1, SEQ_LEN, device, precision, speed)
-    work = workload.stage(PipelineLayout(1, 3), LayerSplit([range(LAYERS)] * 3, [range(0)] * 3))
+    work = workload.stage(PipelineLayout(1, 3), LayerSplit([range(LAYERS)] * 3))
     seconds = kernel_seconds(work, LAYERS)
     parts = ", ".join(f"{kind} {1e3 * time:.2f} ms" for kind, time in sorted(seconds.items()))
     say(f"  a layer in {precision}, by {speed.attention}: {parts}")

@@ -22,11 +22,12 @@ def main():
     online = replace(workload_from(arguments), chosen=choose("nextlat+fsp_revlm", 1))
     print(describe(online))
 
-    teacher, batch = online.build(PipelineLayout(), online.cost.split(PipelineLayout())).teacher, online.batch()
+    teacher = online.build(PipelineLayout(), online.cost.split(PipelineLayout())).encoders["teacher"]
+    batch = online.batch()
     works = {
         "online": online.stage(),
         "given": replace(online, online_teacher=False).stage(),
-        "alone": lambda: teacher.advance(batch),
+        "alone": lambda: teacher.states(batch),
     }
     seconds = best_seconds(works, online.device, arguments.repeats)
     print(

@@ -9,7 +9,7 @@ from pathlib import Path
 from data_pipeline.errors import InputError
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.writing import token_dtype
-from megatron_ext.checkpoint.export import is_exported
+from megatron_ext.checkpoint.export import lacks_export
 from megatron_ext.checkpoint.store import Checkpoint, waiting
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.engine.backends import check_backends
@@ -42,7 +42,7 @@ def work_left(recipe: Recipe, teacher_is_coming: bool = False) -> Work:
     if data or teacher_is_coming:
         return Work(data, needs_teacher(recipe) and not teacher_path(recipe), True, True, bool(recipe.evaluation.tasks))
     job = plan_job(recipe, claimed=False)
-    exported = job.done and is_exported(Checkpoint.latest(job.student.directory.path))
+    exported = job.done and not lacks_export(Checkpoint.latest(job.student.directory.path))
     evaluation = bool(waiting(job.student.directory, recipe.evaluation) if job.done else recipe.evaluation.tasks)
     return Work([], job.teacher_phase is not None, not job.done, not exported, evaluation)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
 
@@ -19,6 +19,7 @@ class Document:
     row: int
     x: list
     prompt: int
+    start: int = 0
 
     def scored(self, t):
         return max(1, self.prompt) <= t < len(self.x)
@@ -29,7 +30,7 @@ def documents_of(rows):
     for number, row in enumerate(rows):
         start = 0
         for length, prompt in zip(row.lengths.tolist(), row.prompts.tolist(), strict=True):
-            documents.append(Document(number, row.tokens[start : start + length].tolist(), prompt))
+            documents.append(Document(number, row.tokens[start : start + length].tolist(), prompt, start))
             start += length
     return documents
 
@@ -46,13 +47,25 @@ def llama(run_dir, weights):
 
 class Reference:
     def __init__(
-        self, run_dir, weights, objectives, teacher=None, teacher_layer=None, skip_offset=None, step=0, z_loss=0
+        self,
+        run_dir,
+        weights,
+        objectives,
+        teacher=None,
+        teacher_layer=None,
+        skip_offset=None,
+        step=0,
+        z_loss=0,
+        sample=None,
+        eos=None,
     ):
         self.model = llama(run_dir, weights)
         self.own = {name: w.double().requires_grad_() for name, w in weights.items() if name.startswith("objectives.")}
         self.objectives, self.teacher, self.teacher_layer = objectives, teacher, teacher_layer
         self.skip_offset, self.step, self.z_loss = skip_offset, step, z_loss
+        self.sample, self.eos = sample, eos  # BST's pairs as (row, i, j), where they are not all; what it decodes with
         self.W, self.e = self.model.lm_head.weight, self.model.model.embed_tokens.weight
+        self.encoders = {}
         self.eps = self.model.config.rms_norm_eps
 
     def run(self, documents, corpus=None):
@@ -63,8 +76,8 @@ class Reference:
         for document in documents:
             output = self.model.model(torch.tensor([document.x]), output_hidden_states=True)
             h, trunk = output.last_hidden_state[0], output.hidden_states[-2][0]
-            self.h = h
-            for name in ["ntp", *self.objectives]:
+            self.h, self.hidden = h, [each[0] for each in output.hidden_states]
+            for name in dict.fromkeys(["ntp", *self.objectives]):
                 getattr(self, name)(document, h, trunk, self.objectives.get(name))
         if "contrastive" in self.objectives:
             self.finish_contrastive(self.objectives["contrastive"])
@@ -75,7 +88,7 @@ class Reference:
             name, _, term = label.partition("/")
             config = self.objectives.get(name, {"weight": 1, "z": self.z_loss})
             mean = torch.stack([value for (each, _), value in self.means.items() if each == label]).mean()
-            factor = config.get({"latent": "lambda_h", "kl": "lambda_kl"}.get(term, term), 1)
+            factor = config.get({"latent": "lambda_h", "kl": "lambda_kl"}.get(term, term), 0.5 if name == "bst" else 1)
             losses[name] = losses[name] + config["weight"] * factor * mean
             figures[f"loss/{label}"] = mean.item()
         # Each objective is differentiated by itself, and its gradient in the backbone is scaled afterwards.
@@ -140,7 +153,11 @@ class Reference:
 
     def ntp(self, document, h, trunk, config):
         for t in range(len(h)):
-            self.predict("ntp", 1, h[t], document, t + 1)
+            state = h[t]
+            if config and not config["weight"]:
+                end = self.backwards("bst.backward", document.x[-1:] if self.eos is None else [self.eos])[0]
+                state = self.belief(h[t], end)[0]
+            self.predict("ntp", 1, state, document, t + 1)
             if self.z_loss and document.scored(t + 1):
                 self.add("ntp/z", 1, (self.W @ h[t]).logsumexp(0) ** 2)
             self.states += [h[t].detach()] * document.scored(t + 1)
@@ -191,17 +208,79 @@ class Reference:
             for t in range(len(h)):
                 self.predict("mtp", k, a[t], document, t + 1 + k)
 
-    def ds_mtp(self, document, h, trunk, config):
+    def ds_mtp(self, document, h, trunk, config, name="ds_mtp"):
         u = h
         for k in range(1, min(config["horizon"], len(h) - 1) + 1):
-            link = f"ds_mtp.links.{k - 1}"
+            link = f"{name}.links.{k - 1}"
             parts = [
                 self.rms(u[: len(h) - k], f"{link}.state_norm"),
                 self.rms(self.e[document.x[k:]], f"{link}.embedding_norm"),
             ]
             u = self.layer(f"{link}.layer", torch.cat(parts, dim=1) @ self.p(f"{link}.merge.weight").T)
             for t in range(len(u)):
-                self.predict("ds_mtp", k, self.rms(u[t], f"{link}.norm"), document, t + 1 + k)
+                state = self.rms(u[t], f"{link}.norm")
+                self.predict(name, k, state if name == "ds_mtp" else state.detach(), document, t + 1 + k)
+                if name == "soft_mtp" and document.scored(t + 1 + k):
+                    p, q = (self.W @ h[t + k]).detach().softmax(0), (self.W.detach() @ state).softmax(0)
+                    kl = (p * (p / q).log()).sum()
+                    self.add(name, k, kl - kl.detach(), count=0)
+
+    def soft_mtp(self, document, h, trunk, config):
+        self.ds_mtp(document, h, trunk, config, "soft_mtp")
+
+    def top(self, document, h, trunk, config):
+        window = config["window"] or len(h)
+        for t in range(len(h)):
+            if document.scored(t + 1):
+                scores = torch.full([len(self.W)], -math.inf, dtype=torch.double)
+                for distance, token in reversed(list(enumerate(document.x[t + 1 : t + 1 + window]))):
+                    scores[token] = window - distance
+                self.add("top", 1, F.cross_entropy(self.p("top.unembedding.weight") @ h[t], scores.softmax(0)))
+
+    def swiglu(self, name, v):
+        gate, up, down = (self.p(f"{name}.{each}_proj.weight") for each in ("gate", "up", "down"))
+        return down @ (F.silu(gate @ v) * (up @ v))
+
+    def nitp(self, document, h, trunk, config):
+        z = self.hidden[config["layer"] or max(1, round(self.model.config.num_hidden_layers / 5))].detach()
+        for t in range(len(h)):
+            if document.scored(t + 1):
+                self.add("nitp", 1, 1 - F.cosine_similarity(self.swiglu("nitp.mlp", h[t]), z[t + 1], dim=0))
+
+    def backwards(self, name, x, **changes):
+        """An encoder's states at each token of x, having read from its end back to there."""
+        config = LlamaConfig(**self.model.config.to_dict() | changes, attn_implementation="sdpa")
+        if name not in self.encoders:
+            self.encoders[name] = LlamaModel(config)
+        weights = {"embed_tokens.weight": self.e} | self.under(name)
+        output = torch.func.functional_call(self.encoders[name], weights, (torch.tensor([x[::-1]]),), strict=False)
+        return output.last_hidden_state[0].flip(0)
+
+    def belief(self, f, b):
+        z = torch.cat([f, b])
+        return self.rms(z + self.swiglu("bst.mlp", z), "bst.norm").chunk(2)
+
+    def bst(self, document, h, trunk, config):
+        b = self.backwards("bst.backward", document.x)
+        for i in range(len(h)):
+            for j in range(i + config["min_gap"], len(h)):
+                drawn = self.sample is None or (document.row, document.start + i, document.start + j) in self.sample
+                if document.scored(i + 1) and drawn:
+                    after, before = self.belief(h[i], b[j])
+                    self.add("bst/next", 1, -(self.W @ after).log_softmax(0)[document.x[i + 1]])
+                    if document.scored(j - 1):
+                        self.add("bst/previous", 1, -(self.W @ before).log_softmax(0)[document.x[j - 1]])
+
+    def twin(self, document, h, trunk, config):
+        sizes = {"hidden_size": config["dim"], "num_hidden_layers": 2, "head_dim": config["dim"] // 4}
+        b = self.backwards("twin.backward", document.x, **sizes)
+        for t in range(len(h)):
+            if t:
+                logits = self.W @ (self.p("twin.widen.weight") @ b[t])
+                self.add("twin/previous", 1, -logits.log_softmax(0)[document.x[t - 1]])
+            if t + 2 < len(h):
+                error = self.p("twin.narrow.weight") @ self.hidden[1][t] - b[t + 2].detach()
+                self.add("twin/match", 1, error.square().mean())
 
     def jtp(self, document, h, trunk, config):
         attention = LlamaAttention(self.model.config, 0)

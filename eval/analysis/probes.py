@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,14 +53,14 @@ def analyse_run(run: RunDirectory, model: Model, tokens: int) -> tuple[list[Plot
     """Return the plots, the spectrum first, and the Gram matrix [D, D] of the final states."""
     assert model.checkpoint is not None
     device, source, recipe = torch.device(chosen_devices([])[0]), Source.of(model), run.recipe()
-    network = source.network(device, source.drafter(None, []), 0)
+    network = source.network(device, source.drafter(None, []), 0, list(map(Path, recipe.plugins)))
     sample = _sample(open_mixture(recipe.data, tokens), network, tokens, device)
     plots = [_spectrum(sample), _token_probes(sample), *_recurrence(sample, network)]
     if pinned := model.checkpoint.record.run.teacher:
         checkpoint = trained_teacher(teacher_path(recipe) or run.teacher.path, pinned, "teacher.path")
         teacher = load_teacher(checkpoint, recipe.teacher.layer, device, torch.float32)
         parts = sample.batch.pack().split(max(1, 4096 // sample.batch.tokens.shape[1]))
-        plots.append(_bag_probes(sample, torch.cat([teacher.advance(Batch.unpack(rows)) for rows in parts])))
+        plots.append(_bag_probes(sample, torch.cat([teacher.states(Batch.unpack(rows)) for rows in parts])))
     return plots, sample.gram
 
 

@@ -92,7 +92,8 @@ class Decoder:
             draft_vocabulary = DRAFT_VOCABULARY if source.config.vocab_size > 2 * DRAFT_VOCABULARY else 0
         elif len(source.frequent) < draft_vocabulary < source.config.vocab_size:
             raise InputError(f"--draft-vocabulary: the model lists only its {len(source.frequent):,} commonest tokens")
-        self.network = source.network(where, source.drafter(drafter, list(map(Path, plugins))), draft_vocabulary)
+        files = list(map(Path, plugins))
+        self.network = source.network(where, source.drafter(drafter, files), draft_vocabulary, files)
         self.policy = DraftLengthPolicy(0)  # holds the draft statistics of the last call
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:

@@ -1,6 +1,7 @@
 """Loads the modules that generate from a run, an export or a plain Llama."""
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 
 import tokenizers
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_pipeline.errors import InputError, about
 from data_pipeline.hugging_face import GENERATION_CONFIG, TOKENIZER_FILES, ModelFolder
 from megatron_ext.checkpoint.boxes import TensorFiles
-from megatron_ext.checkpoint.export import FREQUENT, HEADS, About, tokenizer_files
+from megatron_ext.checkpoint.export import FREQUENT, HEADS, About, tokenizer_files, tokenizer_of
 from megatron_ext.checkpoint.hugging_face import read_config
 from megatron_ext.checkpoint.pretrained import EMBEDDING, inference_tokenizer, whole_llama
 from megatron_ext.checkpoint.store import WEIGHT, load_weights
@@ -21,10 +23,11 @@ from megatron_ext.config.model import LlamaConfig
 from megatron_ext.engine.backends import attention_backends
 from megatron_ext.model.llama import Llama
 from megatron_ext.objectives.base import Context, Corpus, Drafter
-from megatron_ext.objectives.registry import Registry
+from megatron_ext.objectives.registry import Registry, chosen_objectives
 from megatron_ext.parallel.tensor import TensorGroup
 
 from ..models import Model
+from .predicting import load_predictor
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class Network:
     drafter: Drafter | None = None
     draft_tokens: Tensor | None = None  # the part of the vocabulary that drafts come from, if not all of it
     attention: str = "sdpa"
+    predict: Callable[[Tensor], Tensor] | None = None  # from the final states to what the head reads, if that differs
+
+    def logits(self, final: Tensor) -> Tensor:
+        """Return the next token's logits [..., V] after final states [..., D]."""
+        return F.linear(self.predict(final) if self.predict else final, self.head)
 
     @cached_property
     def draft_head(self) -> Tensor:
@@ -56,6 +64,7 @@ class Source:
     objectives: dict[str, dict[str, Any]]
     frequent: list[int]  # tokens, the commonest first
     attention: str = "auto"  # a run's `speed.attention`
+    lone_eos: int | None = None  # the token that a predictor decodes with, for a model that is no plain Llama
 
     @classmethod
     def of(cls, model: Model) -> "Source":
@@ -69,6 +78,7 @@ class Source:
                 run.model, run.seq_len, run.export_dtype, tokenizer, bos, eos,
                 weights, weights, WEIGHT, run.objectives, _frequent_in(checkpoint.run.tokenizer),
                 model.run.recipe().speed.attention if model.run else "auto",
+                tokenizer_of(checkpoint).eos if run.not_a_llama else None,
             )  # fmt: skip
         folder, about = ModelFolder(model.folder), About.read(model.folder)
         weights = whole_llama(folder.path, config := read_config(folder))
@@ -88,7 +98,9 @@ class Source:
             frequent=_frequent_in(folder.path),
         )
 
-    def network(self, device: torch.device, drafter: Drafter | None, draft_vocabulary: int) -> Network:
+    def network(
+        self, device: torch.device, drafter: Drafter | None, draft_vocabulary: int, plugins: Sequence[Path] = ()
+    ) -> Network:
         dtype = torch.float32 if device.type == "cpu" else getattr(torch, self.dtype)
         with torch.device("meta"):
             llama = Llama(self.config, TensorGroup()).to(dtype)
@@ -102,7 +114,17 @@ class Source:
         # `auto` picks PyTorch's own kernel: a decoding step is too small to repay FlashAttention 4's compilation.
         usable, wanted = attention_backends(device, dtype, [self.config]), self.attention.replace("auto", "varlen")
         attention = next((name for name in usable if name.startswith(wanted)), "sdpa")
-        return Network(llama, head, drafter.to(device, dtype) if drafter else None, tokens, attention)
+        predict = None
+        if self.lone_eos is not None:
+            chosen = chosen_objectives(self.objectives, list(map(str, plugins)))
+            predict = load_predictor(
+                chosen, llama, self.lone_eos, lambda module, name: load_weights(module, self.weights, WEIGHT + name)
+            )
+            if predict is None:
+                raise InputError(
+                    "the model was trained with objectives.ntp.weight=0, and none of its objectives decodes"
+                )
+        return Network(llama, head, drafter.to(device, dtype) if drafter else None, tokens, attention, predict)
 
     def drafter(self, name: str | None, plugins: list[Path]) -> Drafter | None:
         """Load the named drafter or, by default, the one that can draft furthest."""

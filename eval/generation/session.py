@@ -88,7 +88,7 @@ class DecodingSession:
     def start(self) -> list[list[int]]:
         """Prefill the prompts, and return each row's first token."""
         final = self._forward(Window([0] * len(self.lengths), max(self.lengths), self.device))
-        logits = F.linear(final[self._window(-1, 1).index], self.network.head)
+        logits = self.network.logits(final[self._window(-1, 1).index])
         tokens = self.sampler.verify(logits, self.tokens[:, :0], None)[1][:, None]
         self.tokens[self._window(0, 1).index] = tokens
         return tokens.tolist()
@@ -98,7 +98,7 @@ class DecodingSession:
         sources = list(self._draft(policy, active))
         window = self._window(0, len(sources) + 1)
         drafts = self.tokens[window.index][:, 1:]
-        logits = F.linear(self._forward(window), self.network.head)
+        logits = self.network.logits(self._forward(window))
         stacked = self._to_full_vocabulary(torch.stack(sources, 1)) if sources and self.sampler.temperature else None
         accepted, following = self.sampler.verify(logits, drafts, stacked)
         counts, new = accepted.tolist(), []

@@ -16,8 +16,10 @@ from megatron_ext.checkpoint.store import SCORE, Checkpoint, whole_checkpoints
 from megatron_ext.config.merging import LENGTHS, flatten
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.jobs.teacher import teacher_path
-from megatron_ext.objectives.base import Objective
+from megatron_ext.objectives.base import TEACHER, Objective
+from megatron_ext.objectives.chosen import declared_streams, given_streams
 from megatron_ext.objectives.cost import count_flops
+from megatron_ext.objectives.ntp import NextToken
 from megatron_ext.objectives.registry import BUILT_IN
 from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.runs.history import read_history
@@ -126,7 +128,7 @@ def _read_run(folder: Path, name: str) -> Record:
                 )
             config = teacher.record.run.model
             method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
-    objectives = sorted(recipe.objectives)
+    objectives = sorted(recipe.added_objectives)
     metrics |= {AHEAD + key: {steps: value} for key, value in _looking_ahead(analysis, decoding, steps).items()}
     about = recipe.seed, objectives, method, conditions
     return Record(
@@ -217,17 +219,19 @@ def _flops(
     recipe: Recipe, student: Checkpoint, teacher: Checkpoint | None, seq_len: int, metrics: dict[str, Series]
 ) -> tuple[float, float]:
     """Return the FLOPs per token and before the first step. No plug-in's code is run, so each counts as one layer."""
-    kinds: dict[str, type[Objective]] = {kind.name: kind for kind in BUILT_IN}
+    kinds: dict[str, type[Objective]] = {kind.name: kind for kind in (NextToken, *BUILT_IN)}
     chosen = {
         name: (kinds[name], kinds[name].Config(**given)) if name in kinds else (BUILT_IN[0], Objective.Config())
         for name, given in recipe.objectives.items()
     }
     config = teacher.record.run.model if teacher else None
-    cost = count_flops(student.record.run.model, chosen, seq_len, config, recipe.teacher.layer, recipe.model.frozen)
+    model = student.record.run.model
+    streams = given_streams(config, recipe.teacher.layer) | declared_streams(chosen, model)
+    cost = count_flops(model, chosen, seq_len, streams, recipe.model.frozen)
     if teacher is None or config is None:
         return cost.total, 0
     tokens = teacher.record.step * teacher.record.run.experiment["train.global_batch"] * seq_len
-    before, forward = tokens * count_flops(config, {}, seq_len).total, cost.teacher_layers * cost.teacher_layer
+    before, forward = tokens * count_flops(config, {}, seq_len, {}).total, cost.of_encoder(TEACHER)
     if recipe.teacher.states == "online":
         return cost.total, before
     unique = sum(max(series.values()) for key, series in metrics.items() if key.endswith("/unique_tokens"))

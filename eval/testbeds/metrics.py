@@ -25,6 +25,7 @@ from megatron_ext.training.run import Run
 from megatron_ext.training.trainer import Metrics, Trainer
 
 from ..generation.loading import Network
+from ..generation.predicting import load_predictor
 from ..scores import STREET_MAP
 from . import puzzles, rides
 from .predictors import ModelPredictor, Predictor, RecurrentPredictor
@@ -87,17 +88,20 @@ def task_metrics(
 
 def _network(run: Run, weights: Mapping[str, Tensor], device: torch.device) -> Network:
     def load(module: Any, prefix: str) -> Any:
-        state = {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
-        module.load_state_dict(state)
+        module.load_state_dict(
+            {name: weights[f"{prefix}.{name}"] for name, _ in module.named_parameters()}, strict=False
+        )
         return module.to(device).eval()
 
-    llama, recurrent = load(Llama(run.model, TensorGroup()), "model."), None
-    for name, (kind, config) in chosen_objectives(run.recipe.objectives, run.recipe.plugins).items():
+    llama, recurrent = load(Llama(run.model, TensorGroup()), "model"), None
+    chosen = chosen_objectives(run.recipe.objectives, run.recipe.plugins)
+    for name, (kind, config) in chosen.items():
         if issubclass(kind, Drafter) and not kind.attends:
             drafter = kind(config, Context(run.model))
             if drafter.longest_draft is None:
-                recurrent = load(drafter, f"objectives.{name}.")
-    return Network(llama, weights.get("lm_head.weight", llama.embed_tokens.weight).to(device), recurrent)
+                recurrent = load(drafter, f"objectives.{name}")
+    head = weights.get("lm_head.weight", llama.embed_tokens.weight).to(device)
+    return Network(llama, head, recurrent, predict=load_predictor(chosen, llama, run.tokenizer.eos, load))
 
 
 class TestbedCallback(Callback):

@@ -23,7 +23,7 @@ class ModelPredictor:
         self.last: list[list[str]] = []
 
     def __call__(self, texts: list[list[str]]) -> Tensor:
-        return (self.final(texts) @ self.network.head.T).float().softmax(-1).cpu()
+        return self.network.logits(self.final(texts)).float().softmax(-1).cpu()
 
     def final(self, texts: list[list[str]]) -> Tensor:
         """Return the final states [B, D] after each text's last word."""

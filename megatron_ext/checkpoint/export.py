@@ -50,6 +50,10 @@ class About(BaseModel):
 
 
 def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_bytes: int = FILE_BYTES) -> None:
+    if reason := checkpoint.record.run.not_a_llama:
+        raise InputError(
+            f"{checkpoint.folder} cannot be exported: {reason}. Branch from it with NTP on, and export that"
+        )
     checkpoint.verify()
     run, step, tensors = checkpoint.record.run, checkpoint.record.step, checkpoint.tensors()
     dtype = dtype or run.export_dtype
@@ -103,10 +107,15 @@ def is_exported(checkpoint: Checkpoint, contents: bool = False) -> bool:
     return about is not None and about.checkpoint == checkpoint.id and bool(about.files or not contents)
 
 
+def lacks_export(checkpoint: Checkpoint) -> bool:
+    """Say whether the run should have an export of this checkpoint, and has none."""
+    return not (checkpoint.record.run.not_a_llama or is_exported(checkpoint))
+
+
 def export_run(run: RunDirectory) -> bool:
     """Bring the run's `hf` folder to its latest checkpoint, and return whether anything had to be written."""
     checkpoint, out = Checkpoint.latest(run.path), run.export
-    if is_exported(checkpoint, contents=True):
+    if checkpoint.record.run.not_a_llama or is_exported(checkpoint, contents=True):
         return False
     out.mkdir(exist_ok=True)
     shutil.rmtree(draft := out / ".draft-export", ignore_errors=True)

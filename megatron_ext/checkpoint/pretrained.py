@@ -18,7 +18,8 @@ from data_pipeline.tokenizer import Tokenizer, load_tokenizer
 
 from ..config.model import LlamaConfig
 from ..model.llama import Llama
-from ..model.teacher import Teacher
+from ..model.streams import EncoderModel
+from ..objectives.chosen import teacher_stream
 from ..parallel.layers import placements
 from ..parallel.tensor import TensorGroup
 from .boxes import TensorFiles
@@ -116,9 +117,9 @@ def open_weights(folder: Path) -> TensorFiles:
         raise InputError(f"{folder} has no whole set of safetensors weights ({error})") from None
 
 
-def load_teacher(checkpoint: Checkpoint, layer: int | None, device: torch.device, dtype: torch.dtype) -> Teacher:
+def load_teacher(checkpoint: Checkpoint, layer: int | None, device: torch.device, dtype: torch.dtype) -> EncoderModel:
     """Load a whole teacher onto one device."""
     with device:
-        teacher = Teacher(checkpoint.record.run.model, TensorGroup(), layer)
-    load_weights(teacher.model.to(dtype), checkpoint.tensors(), f"{WEIGHT}model")
+        teacher = EncoderModel(teacher_stream(checkpoint.record.run.model, layer), TensorGroup())
+    load_weights(teacher.to(dtype), checkpoint.tensors(), f"{WEIGHT}model")
     return teacher

@@ -18,7 +18,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 
 from ..config.model import LlamaConfig
-from ..config.recipe import Evaluation
+from ..config.recipe import Evaluation, not_a_llama
 from ..parallel.layers import placements
 from ..runs.directory import RECORD, STEP, RunDirectory
 from .boxes import Stored, TensorFiles
@@ -45,6 +45,11 @@ class RunDescription(BaseModel):
     teacher: str | None  # its checkpoint's id
     experiment: dict[str, Any]  # everything that a resumed run must not change
     parent: tuple[int, str] | None = None  # the step and the id of the checkpoint that it branched from
+
+    @property
+    def not_a_llama(self) -> str | None:
+        """Say why the model cannot be exported, if it cannot."""
+        return not_a_llama(self.objectives, self.experiment["model.frozen"])
 
 
 class FileInfo(BaseModel):

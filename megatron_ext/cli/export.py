@@ -13,7 +13,7 @@ def export_checkpoint(arguments: Namespace) -> None:
     if arguments.out is None and (arguments.dtype or checkpoint.folder == arguments.source or not checkpoint.finished):
         raise InputError("--out is needed, since a run's own hf/ is only for its last step, in its own precision")
     step, out = checkpoint.record.step, arguments.out or checkpoint.run.export
-    if arguments.out is not None:
+    if arguments.out is not None or checkpoint.record.run.not_a_llama:  # which it refuses
         export(checkpoint, out, arguments.dtype)
     elif not export_run(checkpoint.run):
         print(f"{out} holds step {step} already, and is whole")

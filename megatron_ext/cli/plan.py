@@ -72,13 +72,13 @@ def _print_study(base: JobSpec, arguments: Namespace, estimator: Estimator) -> f
 def _print_sizes(job: JobSpec, hours: float) -> None:
     cost, counts, train = job.cost, job.parameters, job.recipe.train
     heads = f", and {counts['objectives']:,} in the objectives" if counts["objectives"] else ""
-    teacher = f", of which {cost.teacher_layers * cost.teacher_layer:.3g} the teacher's" if cost.teacher_layers else ""
+    beside = "".join(f", of which {cost.of_encoder(name):.3g} the {name}'s" for name in cost.encoders)
     length = f"{job.steps:,} steps, {job.tokens:,} tokens" if job.steps is not None else None
     rows = {
         "parameters": f"{counts['backbone']:,} in the backbone{heads}",
         "a step": f"{train.global_batch:,} rows of {job.seq_len:,} tokens, from {job.model.vocab_size:,}",
         "length": length or "unknown until the data is made, so its time is left out",
-        "FLOPs a token": f"{cost.total:.4g}{teacher}",
+        "FLOPs a token": f"{cost.total:.4g}{beside}",
         "GPU-hours": f"{hours:,.1f}",
         "a checkpoint": f"{in_bytes(job.checkpoint_bytes)}; up to {job.checkpoints_kept} at a time",
     }
@@ -91,10 +91,17 @@ def _print_ranks(estimate: Estimate, hardware: Hardware) -> None:
     loads, rows = job.cost.by_rank(split, layout.pipeline), []
     for number, rank in enumerate(estimate.ranks):
         stages = PipelineLayout(number, layout.pp, layout.pipeline.v_shaped).ours
-        held = [_spans([each[stage] for stage in stages]) for each in (split.student, split.teacher)]
+        held = [_spans([each[stage] for stage in stages]) for each in (split.student, *split.encoders.values())]
         sizes = map(in_bytes, [*vars(rank).values(), rank.total])
         rows.append([number, *held, f"{loads[number] / sum(loads):.0%}", *sizes])
-    headings = ["pp rank", "layers", "teacher's", "work", *vars(estimate.ranks[0]), "memory"]
+    headings = [
+        "pp rank",
+        "layers",
+        *(f"{name}'s" for name in split.encoders),
+        "work",
+        *vars(estimate.ranks[0]),
+        "memory",
+    ]
     print(tabulate(rows, headings, disable_numparse=True), end="\n\n")
     print_step_time(estimate.seconds)
     speed = f"{estimate.tokens_per_second_per_gpu:,.0f} tokens a second for each GPU"

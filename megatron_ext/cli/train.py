@@ -16,6 +16,7 @@ from megatron_ext.slurm.site import load_site
 from megatron_ext.slurm.submit import submit_recipe, submit_study
 
 from ..config.merging import LENGTHS
+from ..config.recipe import not_a_llama
 from ..jobs.job import Job
 from ..jobs.phases import train_job
 from ..jobs.recipes import load_recipe
@@ -90,6 +91,8 @@ def _say_what_next(job: Job, arguments: Namespace) -> None:
     for path, meaning in places.items():
         if path.exists():
             say(f"  {path.name:14} {meaning}")
+    if reason := not_a_llama(run.recipe.objectives, run.recipe.model.frozen):
+        say(f"It has no export: {reason}.")
     verb, use = "sample from", ["generate", folder, "--prompt", "def ", "--max-new-tokens", 50, "--temperature", 0.8]
     if run.recipe.data.testbed:  # a testbed's tokens are not text
         verb, use = "analyse", ["analyse", folder]

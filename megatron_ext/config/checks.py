@@ -47,7 +47,7 @@ def check_recipe(recipe: Recipe) -> None:
             raise InputError(f"data.mixture.{name}.prepare.tokenizer: it is missing; a mixture shares one, so name it")
     if model.frozen and not model.init_from:
         raise InputError("model.frozen: a random backbone is no use frozen; set model.init_from")
-    if model.frozen and not recipe.objectives:
+    if model.frozen and not recipe.added_objectives:
         raise InputError("model.frozen: nothing is left to train; name an objective")
     if model.frozen and layout.pipeline.stages > 1:
         raise InputError("parallel.pp: with model.frozen, earlier stages would have nothing to train; use 1, and 1f1b")

@@ -228,6 +228,18 @@ class Teacher(Section):
     parallel: dict[str, Any] = {}
 
 
+def ntp_weight(objectives: dict[str, dict[str, Any]]) -> float:
+    """Return NTP's weight, from an `objectives` section whose keys have been checked."""
+    return float(objectives.get("ntp", {}).get("weight", 1))
+
+
+def not_a_llama(objectives: dict[str, dict[str, Any]], frozen: bool) -> str | None:
+    """Say why a model with these objectives cannot predict as a plain Llama, if it cannot."""
+    if ntp_weight(objectives) or frozen:
+        return None
+    return "with objectives.ntp.weight=0, the model does not learn to predict as a plain Llama"
+
+
 class Recipe(Section):
     run_dir: Location
     seed: Count = 0
@@ -245,6 +257,11 @@ class Recipe(Section):
     plugins: list[Location] = []
     objectives: dict[str, dict[str, Any]] = {}  # each checked by its objective's own Config
     teacher: Teacher = Teacher()
+
+    @property
+    def added_objectives(self) -> list[str]:
+        """Name the objectives besides NTP, which is listed only where its keys are changed."""
+        return [name for name in self.objectives if name != "ntp"]
 
     def changed(self, **sections: dict[str, Any]) -> "Recipe":
         """Return a copy with other values for some keys of these sections. They are not checked."""

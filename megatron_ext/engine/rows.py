@@ -20,14 +20,14 @@ from .stage import MicroBatches
 def distribute(tensors: list[Tensor] | None, mesh: Mesh, spec: ModelSpec, train: Train, reverse: bool) -> MicroBatches:
     """Deal the replicas' rows [R, 3, T] by their attention cost, and give every rank its replica's micro-batches.
 
-    Only a replica's first rank brings any. Rows that come with a second tensor, their stored teacher states,
+    Only a replica's first rank brings any. Rows that come with a second tensor, their stored states,
     stay where they were read, since those are thousands of times larger.
     """
     if tensors is None:
         empty, count = partial(torch.empty, device=mesh.device), train.global_batch // mesh.data.size
         tensors = [empty(count, 3, spec.seq_len, dtype=torch.int32)]
-        if spec.teacher and spec.stored_states:
-            tensors.append(empty(count, spec.seq_len, spec.teacher_dim, dtype=torch.float16))
+        if spec.stored_dim:
+            tensors.append(empty(count, spec.seq_len, spec.stored_dim, dtype=torch.float16))
     if mesh.leads_replica and mesh.data.size > 1 and len(tensors) == 1:
         everyones = wait(mesh.data.start_all_gather(tensors[0]))
         costs = attention_costs(Batch.unpack(everyones)).cpu().numpy().astype(np.float64)

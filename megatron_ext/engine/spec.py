@@ -1,12 +1,14 @@
 """What is trained, apart from its data and its layout."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
 from ..config.model import LlamaConfig, Precision
-from ..objectives.combined import ObjectiveSpecs
+from ..model.streams import Encoder, Stored, Stream
+from ..objectives.chosen import ObjectiveSpecs, declared_streams
 from ..objectives.cost import count_flops
 from ..parallel.stages import FlopCounts
 
@@ -24,24 +26,26 @@ class ModelSpec:
     precision: Precision = "fp32"
     seed: int = 0
     frozen: bool = False  # the backbone
-    teacher: LlamaConfig | None = None
-    teacher_layer: int | None = None  # after which its states are taken
-    stored_states: bool = False  # then the teacher's states come with the rows, and no stage holds it
+    given: Mapping[str, Stream] = field(default_factory=dict)  # the streams that the job supplies, such as a teacher
     z_loss: float = 0
 
     @property
     def dtype(self) -> torch.dtype:
         return dtype_of(self.precision)
 
-    @property
-    def online_teacher(self) -> LlamaConfig | None:
-        return None if self.stored_states else self.teacher
+    @cached_property
+    def streams(self) -> dict[str, Stream]:
+        return {**self.given, **declared_streams(self.objectives, self.model)}
+
+    @cached_property
+    def encoders(self) -> dict[str, Encoder]:
+        return {name: stream for name, stream in self.streams.items() if isinstance(stream, Encoder)}
 
     @property
-    def teacher_dim(self) -> int:
-        return self.teacher.dim if self.teacher else 0
+    def stored_dim(self) -> int:
+        """Return the width of the states that come with the rows, or 0 if none do."""
+        return sum(stream.dim for stream in self.streams.values() if isinstance(stream, Stored))
 
     @cached_property
     def cost(self) -> FlopCounts:
-        teacher = self.online_teacher
-        return count_flops(self.model, self.objectives, self.seq_len, teacher, self.teacher_layer, self.frozen)
+        return count_flops(self.model, self.objectives, self.seq_len, self.streams, self.frozen)

@@ -1,4 +1,4 @@
-"""One rank's part of the model: its slices of the student and of the teacher and, on the last stage, the losses."""
+"""One rank's part of the model: its slices of the student and of any encoders and, on the last stage, the losses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,24 +11,25 @@ from ..config.model import PerformanceConfig
 from ..model.attention import AttentionContext, AttentionFn
 from ..model.batch import Batch
 from ..model.documents import documents_in
-from ..model.llama import Llama, tune_layers
-from ..model.teacher import Teacher
+from ..model.llama import Layer, Llama, tune_layers
+from ..model.streams import EncoderModel, LayerState, Stored, width_of
 from ..objectives.accumulator import Key, LossAccumulator, Reduce, reduced
 from ..objectives.base import Context, Corpus, States
-from ..objectives.combined import Objectives
+from ..objectives.combined import Objectives, scale_gradient
 from ..parallel.layers import Embedding
 from ..parallel.stages import LayerSplit
 from ..parallel.tensor import SequenceGroup, TensorGroup
 from .spec import ModelSpec
 
-MicroBatches = Sequence[tuple[Tensor, ...]]  # each is rows [B, 3, T] and, if they are stored, the teacher's states
+MicroBatches = Sequence[tuple[Tensor, ...]]  # each is rows [B, 3, T] and, if there are any, their stored states
+Flows = dict[str, Tensor]  # between stages: the residual stream, under HIDDEN, and each named stream
+HIDDEN = ""
 
 
 @dataclass(frozen=True)
 class StepContext:
     """What the last stage must know before the micro-batches of a global batch arrive."""
 
-    step: int
     scales: Mapping[Key, float]
     accumulator: LossAccumulator
 
@@ -40,7 +41,22 @@ class Unit:
     name: str  # the prefix of its parameters' names in a checkpoint
     module: nn.Module
     stage: int
-    of_teacher: bool = False
+    stream: str | None = None  # the encoder that it is part of
+
+    @property
+    def owner(self) -> str | None:
+        """Name the objective whose parameters these are."""
+        return self.name.split(".")[1] if self.name.startswith("objectives.") else None
+
+    @property
+    def kind(self) -> str:
+        return (
+            "layers"
+            if isinstance(self.module, Layer)
+            else "embed_tokens"
+            if self.name == "model.embed_tokens"
+            else "other"
+        )
 
 
 class Stage(nn.Module):
@@ -76,17 +92,19 @@ class Stage(nn.Module):
         if self.last:
             with torch.device("cpu"):  # an objective may compute with the corpus
                 corpus = corpus or Corpus.uniform(config.vocab_size, spec.seq_len)
-                context = Context(config, group, spec.seed, spec.teacher_dim, corpus, speed, spec.z_loss)
-                self.objectives = Objectives(spec.objectives, context)
+                context = Context(config, group, spec.seed, corpus=corpus, speed=speed, z_loss=spec.z_loss)
+                self.objectives = Objectives(spec.objectives, context.beside(spec.streams))
         tune_layers(self, speed, fp8=spec.precision == "fp8")
-        self.teacher: Teacher | None = None
-        if shape := spec.online_teacher:
-            layers = [number for stage in pipeline.ours for number in split.teacher[stage]]
-            self.teacher = Teacher(shape, group, spec.teacher_layer, layers, self.first, self.last, layer_group)
-            tune_layers(self.teacher.model, speed.model_copy(update={"recompute": "none"}))
+        self.encoders: dict[str, EncoderModel] = {}  # no submodules, since `units` names them
+        for name, stream in spec.encoders.items():
+            layers = [number for stage in pipeline.ours for number in split.encoders[name][stage]]
+            self.encoders[name] = encoder = EncoderModel(stream, group, layers, self.first, self.last, layer_group)
+            its_speed = speed if stream.trained else speed.model_copy(update={"recompute": "none"})
+            tune_layers(encoder, its_speed, fp8=stream.trained and spec.precision == "fp8")
+        self.step = 0
         self.round: StepContext | None = None
-        self.documents: list[tuple[AttentionFn, AttentionFn | None]] = []  # (student, teacher) for each micro-batch
-        self._upcoming: dict[int, Iterator[tuple[AttentionFn, AttentionFn | None]]] = {}
+        self.documents: list[list[AttentionFn]] = []  # for each micro-batch: as it is and, if needed, flipped
+        self._upcoming: dict[int, Iterator[list[AttentionFn]]] = {}
 
     @property
     def head(self) -> Embedding:
@@ -94,35 +112,42 @@ class Stage(nn.Module):
 
     def units(self) -> list[Unit]:
         """List every module that has weights, in the order in which a micro-batch first needs them."""
-        units, ours, teacher = [], self.pipeline.ours, self.teacher.model if self.teacher else None
-        if self.first or self.shares_embedding:
-            units.append(Unit("model.embed_tokens", self.model.embed_tokens, ours[0]))
-        if teacher and self.first:
-            units.append(Unit("model.embed_tokens", teacher.embed_tokens, 0, of_teacher=True))
+        ours, last_stage = self.pipeline.ours, self.pipeline.stages - 1
+        # Each with the prefix of its names, its layers by stage, and its stream.
+        llamas: list[tuple[Llama, str, list[range], str | None]] = [
+            (encoder, name if name in self.spec.given else f"objectives.{name}", self.split.encoders[name], name)
+            for name, encoder in self.encoders.items()
+        ]
+        llamas.append((self.model, "model", self.split.student, None))
+        units = [
+            Unit(f"{prefix}.embed_tokens", llama.embed_tokens, ours[0], stream)
+            for llama, prefix, _, stream in (llamas[-1], *llamas[:-1])
+            if hasattr(llama, "embed_tokens")
+        ]
         for stage in ours:
-            for llama, numbers in ((teacher, self.split.teacher[stage]), (self.model, self.split.student[stage])):
-                if llama is not None:
-                    of_teacher = llama is teacher
-                    units += [Unit(f"model.layers.{n}", llama.layers[str(n)], stage, of_teacher) for n in numbers]
-                    if stage == self.pipeline.stages - 1 and hasattr(llama, "norm"):
-                        units.append(Unit("model.norm", llama.norm, stage, of_teacher))
+            for llama, prefix, layers, stream in llamas:
+                units += [Unit(f"{prefix}.layers.{n}", llama.layers[str(n)], stage, stream) for n in layers[stage]]
+                if stage == last_stage and hasattr(llama, "norm"):
+                    units.append(Unit(f"{prefix}.norm", llama.norm, stage, stream))
         if self.last:
             units += [Unit(f"objectives.{name}", each, ours[-1]) for name, each in self.objectives.members().items()]
             units += [] if self.spec.model.tie_embeddings else [Unit("lm_head", self.lm_head, ours[-1])]
         return units
 
+    def empty_flows(self, rows: int, device: torch.device) -> Flows:
+        """Allocate what passes between two stages for a micro-batch of `rows`."""
+        spec, whole = self.spec, (rows, self.spec.seq_len)
+        tokens = (rows * spec.seq_len // self.group.size,) if self.sequence else whole
+        shapes = {HIDDEN: (*tokens, spec.model.dim)} | {
+            name: (*(whole if isinstance(stream, Stored) else tokens), width_of(stream, spec.model))
+            for name, stream in spec.streams.items()
+        }
+        return {name: torch.empty(shape, dtype=spec.dtype, device=device) for name, shape in shapes.items()}
+
     def received(self, rows: int, device: torch.device) -> tuple[Tensor, ...]:
         """Allocate what every stage but the first receives for a micro-batch of `rows`."""
-        spec = self.spec
-        tokens = (rows * spec.seq_len // self.group.size,) if self.sequence else (rows, spec.seq_len)
-        tensors = [
-            torch.empty(*tokens, spec.model.dim, dtype=spec.dtype, device=device),
-            torch.empty(rows, 3, spec.seq_len, dtype=torch.int32, device=device),
-        ]
-        if spec.teacher:
-            tokens = (rows, spec.seq_len) if spec.stored_states else tokens
-            tensors.append(torch.empty(*tokens, spec.teacher_dim, dtype=spec.dtype, device=device).view(torch.uint8))
-        return tuple(tensors)
+        ints = torch.empty(rows, 3, self.spec.seq_len, dtype=torch.int32, device=device)
+        return self._pack(self.empty_flows(rows, device), ints)
 
     def begin_step(
         self,
@@ -139,6 +164,7 @@ class Stage(nn.Module):
         stacked = torch.stack([rows for rows, *_ in micro_batches])
         self.documents = [self._documents_in(Batch.unpack(rows), stacked.device) for rows in stacked.cpu()]
         self._upcoming = {stage: iter(self.documents) for stage in self.pipeline.ours}
+        self.step = step
         if not self.last:
             return
         counts = reduced(self.objectives.counts(Batch.unpack(stacked.flatten(0, 1), step)), reduce)
@@ -146,39 +172,85 @@ class Stage(nn.Module):
         for key, count in counts.items():
             accumulator.counts[key] += count
         scales = {key: count and scale * weights[key] / count for key, count in counts.items()}
-        self.round = StepContext(step, scales, accumulator)
+        self.round = StepContext(scales, accumulator)
 
-    def _documents_in(self, batch: Batch, device: torch.device) -> tuple[AttentionFn, AttentionFn | None]:
-        backend = self.speed.attention
-        backwards = documents_in(batch.flipped(), backend, device) if self.teacher else None
-        return documents_in(batch, backend, device), backwards
+    def _documents_in(self, batch: Batch, device: torch.device) -> list[AttentionFn]:
+        flips = any(stream.reverse for stream in self.spec.encoders.values())
+        return [
+            documents_in(each, self.speed.attention, device)
+            for each in ([batch, batch.flipped()] if flips else [batch])
+        ]
 
     def forward(self, inputs: tuple[Tensor, ...], stage: int = 0) -> tuple[Tensor, ...] | Tensor:
-        """Map (hidden, rows [B, 3, T], the teacher's states if any) to the same or, at the last stage, to the loss.
+        """Map what `received` lists to the same or, at the last stage, to the loss. The first takes a micro-batch."""
+        rows, flows = self._unpack(inputs, stage)
+        output = self.advance(Batch.unpack(rows, self.step), flows, stage)
+        return output if isinstance(output, Tensor) else self._pack(output, rows)
 
-        The first stage takes no `hidden`. The teacher's states travel as bytes, because DeepSpeed wants a gradient
-        for every float tensor.
-        """
-        rows, *carried = inputs[1:] if stage else inputs
-        batch, tokens = Batch.unpack(rows, self.round.step if self.round else 0), self.model.layer_group
-        documents, backwards = next(self._upcoming[stage])
+    def advance(self, batch: Batch, flows: Flows, stage: int) -> Flows | Tensor:
+        """Take the flows through one stage, in the order of `units`. The last stage returns the loss."""
+        documents, tokens, streams = next(self._upcoming[stage]), self.model.layer_group, self.spec.streams
+        last, shape = stage == self.pipeline.stages - 1, batch.tokens.shape
         embedding = None if stage else self.model.embed_tokens(batch.tokens)
-        hidden = inputs[0] if embedding is None else tokens.scatter_tokens(embedding)
-        last = stage == self.pipeline.stages - 1
-        if self.teacher is not None:
-            so_far = carried[0].view(hidden.dtype) if carried else None
-            advanced = self.teacher.advance(batch, so_far, backwards, self.split.teacher[stage], last)
-            carried = [advanced.contiguous().view(torch.uint8)]
-        attention_context = AttentionContext.of(batch.positions, self.spec.model, documents)
-        trunk, hidden = self.model(hidden, attention_context, self.split.student[stage])
+        flows = dict(flows) if embedding is None else flows | self._start(batch, embedding)
+        for name, encoder in self.encoders.items():
+            layers = self.split.encoders[name][stage]
+            flows[name] = encoder.advance(batch, flows[name], documents[encoder.stream.reverse], layers)
+            if last:
+                flows[name] = encoder.finish(batch, flows[name])
+        attention_context = AttentionContext.of(batch.positions, self.spec.model, documents[0])
+        taps = {name: stream for name, stream in streams.items() if isinstance(stream, LayerState)}
+        trunk = hidden = flows.pop(HIDDEN)
+        for number in self.split.student[stage]:
+            trunk, hidden = self.model(hidden, attention_context, [number])
+            flows |= {name: _tapped(hidden, tap) for name, tap in taps.items() if tap.layer == number + 1}
         if not last:
-            return hidden.contiguous(), rows, *carried
+            return {HIDDEN: hidden} | flows
 
         assert self.round is not None
-        extras = {"teacher": carried[0].view(hidden.dtype)} if carried else {}
+        extras = flows | {name: tokens.gather_tokens(flows[name], shape) for name in taps}
         if self.lends_embedding:
             extras["embedding"] = self.model.embed_tokens(batch.tokens) if embedding is None else embedding
-        final = self.model.norm(tokens.gather_tokens(hidden, batch.tokens.shape))
-        trunk = tokens.gather_tokens(trunk, batch.tokens.shape) if self.spec.objectives else trunk
+        final = self.model.norm(tokens.gather_tokens(hidden, shape))
+        trunk = tokens.gather_tokens(trunk, shape) if self.spec.objectives else trunk
         states = States(trunk, final, attention_context, extras)
-        return self.objectives(states, batch, self.head, self.round.scales, self.round.accumulator)
+        loss: Tensor = self.objectives(states, batch, self.head, self.round.scales, self.round.accumulator)
+        return loss
+
+    def _start(self, batch: Batch, embedding: Tensor) -> Flows:
+        """Begin every flow that does not come with the rows. Until its layer, a layer's state holds the embedding."""
+        flows = {HIDDEN: (hidden := self.model.layer_group.scatter_tokens(embedding))}
+        for name, stream in self.spec.streams.items():
+            if isinstance(stream, LayerState):
+                flows[name] = _tapped(hidden, stream)
+            elif name in self.encoders:
+                owner = self.spec.objectives.get(name.rpartition(".")[0])
+                factor = owner[1].backbone_weight_at(self.step) if owner else 1
+                flows[name] = self.encoders[name].start(batch, scale_gradient(embedding, factor))
+        return flows
+
+    def _pack(self, flows: Flows, rows: Tensor) -> tuple[Tensor, ...]:
+        """Join all that has a gradient into one tensor, and send the rest as bytes.
+
+        DeepSpeed wants a gradient for every float tensor, and runs a backward pass of its own for each.
+        """
+        streams = self.spec.streams
+        trained = [flows[HIDDEN], *(flows[name] for name in streams if streams[name].trained)]
+        frozen = (flows[name].contiguous().view(torch.uint8) for name in streams if not streams[name].trained)
+        return torch.cat(trained, dim=-1) if trained[1:] else trained[0].contiguous(), rows, *frozen
+
+    def _unpack(self, inputs: tuple[Tensor, ...], stage: int) -> tuple[Tensor, Flows]:
+        spec, (rows, *frozen) = self.spec, inputs[1:] if stage else inputs
+        names = [
+            name for name, each in spec.streams.items() if (not each.trained if stage else isinstance(each, Stored))
+        ]
+        flows = {name: values.view(spec.dtype) for name, values in zip(names, frozen, strict=True)}
+        widths = {name: width_of(each, spec.model) for name, each in spec.streams.items() if each.trained}
+        if stage:
+            parts = inputs[0].split([spec.model.dim, *widths.values()], dim=-1) if widths else inputs[:1]
+            flows |= {name: part.contiguous() for name, part in zip([HIDDEN, *widths], parts, strict=True)}
+        return rows, flows
+
+
+def _tapped(hidden: Tensor, stream: LayerState) -> Tensor:
+    return hidden if stream.trained else hidden.detach()

@@ -42,23 +42,26 @@ class ShardedModel:
         self.stage, self.mesh, self.level = stage, mesh, level
         self.roles: dict[Bucket, Role] = {}  # of those that are trained
         chosen = sorted(stage.spec.objectives.items())
-        self.clipped_alone = [f"objectives.{name}" for name, (_, config) in chosen if config.clipped_alone]
+        self.clipped_alone = [name for name, (_, config) in chosen if config.clipped_alone]
         self._units = stage.units()
         vectors: dict[Role, list[Placement]] = defaultdict(list)
         self._buckets = [self._adopt(unit, fill, vectors) for unit in self._units]
         # Norms' weights and the like are too small to send layer by layer.
         self._vectors = [self._bucket(places, role) for role, places in vectors.items()]
         self.buckets = [*self._vectors, *(bucket for buckets in self._buckets for bucket in buckets)]
-        if stage.last and stage.head.weight.requires_grad:  # the vocabulary pass makes this gradient in fp32
-            stage.head.weight.grad_dtype = None
+        for head in [stage.head, *stage.objectives.modules()] if stage.last else ():
+            if isinstance(head, Embedding) and head.weight.requires_grad:
+                head.weight.grad_dtype = None  # the vocabulary pass makes this gradient in fp32
         self._reductions: deque[Reduction] = deque()
         self._due: list[int] = []  # the units that the running backward pass is yet to reduce
         self._gathered: int = 0  # how many units are known to be up to date
         self._transient = [n for n, buckets in enumerate(self._buckets) if any(each.transient for each in buckets)]
+        frozen = [name for name, stream in stage.spec.encoders.items() if not stream.trained]
+        self._forward_only = {number for number, unit in enumerate(self._units) if unit.stream in frozen}
         for number, unit in enumerate(self._units) if mesh.data.size > 1 else ():
             if stage.last and unit.module is stage.model.norm:
                 unit.module.register_forward_pre_hook(self._before_losses)
-            elif not unit.name.startswith("objectives."):
+            elif unit.stream or not unit.owner:
                 unit.module.register_forward_pre_hook(partial(self._before_forward, number))
             if isinstance(unit.module, Layer):
                 unit.module.register_forward_hook(partial(self._after_forward, number))
@@ -131,7 +134,7 @@ class ShardedModel:
     def _role(self, unit: Unit, place: Placement) -> Role:
         tables = [each.weight for each in unit.module.modules() if isinstance(each, Embedding | nn.Embedding)]
         hidden_matrix = place.parameter.ndim == 2 and not any(place.parameter is table for table in tables)
-        clipping = self.clipped_alone.index(unit.name) + 1 if unit.name in self.clipped_alone else 0
+        clipping = self.clipped_alone.index(unit.owner) + 1 if unit.owner in self.clipped_alone else 0
         role = partial(Role, place.parameter.ndim > 1, hidden_matrix, clipping=clipping)
         if self.stage.shares_embedding and unit.name == "model.embed_tokens":
             return role(self.mesh.ends, partial=True)
@@ -164,7 +167,7 @@ class ShardedModel:
     def _before_backward(self, number: int, _: Tensor) -> None:
         """Gather this layer and reduce all later units, whose gradients are done: autograd runs newest nodes first."""
         self._release(each for each in self._transient if each > number)
-        earlier = [each for each in self._transient if each <= number and not self._units[each].of_teacher]
+        earlier = [each for each in self._transient if each <= number and each not in self._forward_only]
         self._prefetch(earlier[:-3:-1])
         self._done_after(number)
         for bucket in self._buckets[number]:

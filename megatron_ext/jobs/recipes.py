@@ -11,7 +11,7 @@ from ..checkpoint.hugging_face import read_config
 from ..config.loading import parse_recipe
 from ..config.merging import Tree, file_layers, find, merge, override_layer
 from ..config.model import TransformerConfig
-from ..config.recipe import Recipe
+from ..config.recipe import Recipe, not_a_llama
 from ..config.section import parse_section
 from ..runs.directory import RunDirectory, read_recipe_file
 from ..runs.migrations import earlier_behaviour
@@ -20,7 +20,10 @@ from ..runs.migrations import earlier_behaviour
 def load_tree(name: str, overrides: Sequence[str] = ()) -> Tree:
     path = find(name)
     base: Tree = {"run_dir": f"runs/{path.stem}"}
-    return reduce(merge, [*file_layers(path, read_recipe_file), override_layer(list(overrides))], base)
+    tree = reduce(merge, [*file_layers(path, read_recipe_file), override_layer(list(overrides))], base)
+    if isinstance(objectives := tree.get("objectives"), dict) and objectives.get("ntp", "") is None:
+        raise InputError("objectives.ntp: it is always measured; to train without it, set objectives.ntp.weight=0")
+    return tree
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -43,6 +46,8 @@ def from_tree(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
 
     chosen = chosen_objectives(recipe.objectives, recipe.plugins).items()
     objectives = {name: config.model_dump(mode="json") for name, (_, config) in chosen}
+    if recipe.evaluation.tasks and (reason := not_a_llama(objectives, recipe.model.frozen)):
+        raise InputError(f"evaluation.tasks: they need an export, but {reason}; set it to []")
     return recipe.model_copy(update={"objectives": objectives})
 
 

@@ -175,7 +175,7 @@ def _compute(
     def states_of(rows: torch.Tensor) -> Any:
         documents = documents_in(Batch.unpack(rows).flipped(), backend, device)
         # The states are normalised, so fp16's range is enough, and it keeps three more bits than bf16.
-        return teacher.advance(Batch.unpack(rows.to(device)), None, documents).half().cpu().numpy()
+        return teacher.states(Batch.unpack(rows.to(device)), documents).half().cpu().numpy()
 
     for store, shard in tqdm(work, "teacher states", unit=" shards", disable=True if dist.get_rank() else None):
         if stop.reason():

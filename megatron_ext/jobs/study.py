@@ -10,7 +10,7 @@ from pathlib import Path
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
 
-from ..checkpoint.export import is_exported
+from ..checkpoint.export import lacks_export
 from ..checkpoint.store import newest_whole, waiting
 from ..config.merging import ALTERNATIVES, LENGTHS, merge
 from ..config.recipe import Recipe
@@ -43,7 +43,7 @@ class Study:
             if not pending_data(recipe):
                 Run.plan(with_data_path(recipe)).check_resumes(checkpoint)
             return True
-        wrapped_up = (recipe.data.reverse or is_exported(checkpoint)) and not waiting(folder, recipe.evaluation)
+        wrapped_up = (recipe.data.reverse or not lacks_export(checkpoint)) and not waiting(folder, recipe.evaluation)
         return wrapped_up and not pending_data(recipe) and plan_job(recipe, claimed=False).done  # which would pack it
 
 

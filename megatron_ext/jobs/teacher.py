@@ -11,7 +11,8 @@ from ..config.checks import check_tensor_split
 from ..config.model import TransformerConfig
 from ..config.recipe import Recipe
 from ..config.teacher import derive_teacher
-from ..objectives.registry import chosen_objectives, reads_teacher
+from ..objectives.chosen import reads_teacher
+from ..objectives.registry import chosen_objectives
 from ..runs.directory import RECORD, RunDirectory
 from ..training.run import Run
 

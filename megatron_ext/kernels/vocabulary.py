@@ -66,11 +66,17 @@ class VocabularyPass:
         mean: bool = False,
         head_weight: float = 1,
         z_loss: float = 0,
+        target: Softmax | None = None,
     ) -> tuple[Tensor, Softmax]:
-        """Score states [N, D] on labels [N]. A negative label needs scale 0. `mean` asks for mu even in evaluation."""
+        """Score states [N, D] on labels [N]. A negative label needs scale 0. `mean` asks for mu even in evaluation.
+
+        With a `target`, the states get the gradient of the KL from it instead.
+        """
         mean = mean or self.training
         softmax, label_logits, gradient = self._softmax(states, labels, scale * head_weight, mean, z_loss)
         losses = softmax.lse - label_logits
+        if target is not None and softmax.mean is not None and target.mean is not None:
+            gradient = softmax.mean - target.mean
         self._record(losses + z_loss * softmax.lse.square(), scale, states, gradient)
         return losses, softmax
 
@@ -83,6 +89,26 @@ class VocabularyPass:
         losses = softmax.lse - target.lse - (shift * target.mean).sum(-1)
         self._record(losses, scale, states, None if softmax.mean is None else softmax.mean - target.mean)
         return losses, softmax
+
+    @torch.no_grad()
+    def soft_targets(self, states: Tensor, tokens: Tensor, probs: Tensor, scale: Tensor) -> Tensor:
+        """Score states [N, D] on distributions with `probs` [N, K] on `tokens` [N, K]."""
+        span = self.head.span
+        ours = (tokens >= span.start) & (tokens < span.stop)
+        columns, probs = (tokens - span.start) * ours, probs.to(self.accum_dtype) * ours
+        lse, expected = states.new_empty((2, len(states)), dtype=self.accum_dtype)
+        gradient = torch.empty_like(states, dtype=self.accum_dtype) if self.training else None
+        for rows, logits, grad_logits in self._logits(states):
+            expected[rows] = (logits.gather(1, columns[rows]) * probs[rows]).sum(-1)
+            lse[rows], factors, _, _ = self._exponentiate(logits, grad_logits)
+            if gradient is not None:
+                grad_logits.mul_(factors[:, None]).scatter_add_(1, columns[rows], -probs[rows].to(grad_logits.dtype))
+                grad_logits = self._operand(grad_logits)
+                gradient[rows] = self._matmul(grad_logits, self.weight)
+                self._add_to_head(grad_logits, states[rows] * scale[rows, None])
+        losses = lse - self.group.reduce_(expected)
+        self._record(losses, scale, states, None if gradient is None else self.group.reduce_(gradient))
+        return losses
 
     @torch.no_grad()
     def bag_of_words(
@@ -148,13 +174,7 @@ class VocabularyPass:
                 top[rows] = logits.argmax(-1) + span.start
             if labels is not None:
                 label_logits[rows] = logits.gather(1, columns[rows])[:, 0]
-            # Each rank takes its own peak, so the chunk is worked on without waiting for the others.
-            our_peaks, our_sums = self.rowwise.exponentiate(logits, exponentials)
-            peaks = self.group.reduce_(our_peaks.clone(), "max")
-            factors = (our_peaks - peaks).exp_()
-            sums = self.group.reduce_(our_sums * factors)
-            lse[rows] = peaks + sums.log()
-            factors /= sums  # turns our exponentials into probabilities
+            lse[rows], factors, our_peaks, peaks = self._exponentiate(logits, exponentials)
             if top is not None:
                 top[rows] = torch.where(our_peaks == peaks, top[rows], self.head.full_shape[0])
             if others is None:
@@ -187,6 +207,15 @@ class VocabularyPass:
         if top is not None:
             self.group.reduce_(top, "min")
         return Softmax(states.detach(), lse, mean, top), label_logits, gradient
+
+    def _exponentiate(self, logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return a chunk's lse, the factors that turn `out` into probabilities, our peaks and those of all ranks."""
+        # Each rank takes its own peak, so the chunk is worked on without waiting for the others.
+        our_peaks, our_sums = self.rowwise.exponentiate(logits, out)
+        peaks = self.group.reduce_(our_peaks.clone(), "max")
+        factors = (our_peaks - peaks).exp_()
+        sums = self.group.reduce_(our_sums * factors)
+        return peaks + sums.log(), factors / sums, our_peaks, peaks
 
     def _logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield each chunk's rows, their logits [chunk, our share of V], and an output buffer of that shape.

@@ -1,7 +1,8 @@
 """Training objectives. This is all that a new one needs to import; docs/writing-an-objective.md is the guide."""
 
 from ..model.batch import Batch, ahead
-from ..parallel.layers import ColumnLinear, Linear, RowLinear
+from ..model.streams import Encoder, LayerState
+from ..parallel.layers import ColumnLinear, Embedding, Linear, RowLinear
 from .base import (
     BagOfWords,
     Context,
@@ -13,8 +14,11 @@ from .base import (
     Loss,
     Objective,
     ObjectiveConfig,
+    Predictor,
+    SoftTargets,
     States,
     Term,
+    Tokens,
 )
 from .head import Head
 
@@ -27,14 +31,20 @@ __all__ = [
     "CrossEntropy",
     "Divergence",
     "Drafter",
+    "Embedding",
+    "Encoder",
     "Following",
     "Head",
+    "LayerState",
     "Linear",
     "Loss",
     "Objective",
     "ObjectiveConfig",
+    "Predictor",
     "RowLinear",
+    "SoftTargets",
     "States",
     "Term",
+    "Tokens",
     "ahead",
 ]

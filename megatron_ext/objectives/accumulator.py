@@ -32,8 +32,10 @@ def effective_rank(gram: Tensor) -> float:
 class LossAccumulator:
     """Sums the losses. `diagnose` adds each depth, each head's agreement with the model, and the effective rank."""
 
-    def __init__(self, diagnose: bool = False) -> None:
-        self.diagnose = diagnose
+    def __init__(self, diagnose: bool = False, lone_eos: Mapping[str, Tensor] | None = None) -> None:
+        """`lone_eos` is what a `Predictor` decodes with: the `first_end` of a pass over rows of nothing else."""
+        self.diagnose, self.lone_eos = diagnose, lone_eos
+        self.first_end: Mapping[str, Tensor] = {}  # a predictor's streams [D], at the end of the first document
         self.counts: dict[Key, float] = defaultdict(float)  # over all replicas
         self._sums: dict[Key, Tensor] = {}
         self._agreements: dict[Key, Tensor] = {}

@@ -1,8 +1,8 @@
 """What an objective declares, what it is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -14,7 +14,11 @@ from ..config.model import LlamaConfig, PerformanceConfig
 from ..config.section import Amount, Count, Section
 from ..model.attention import AttentionContext
 from ..model.batch import Batch
+from ..model.streams import Encoder, LayerState, Stream, width_of
+from ..parallel.layers import Embedding
 from ..parallel.tensor import TensorGroup
+
+TEACHER = "teacher"  # the stream of the frozen reverse model
 
 
 class ObjectiveConfig(Section):
@@ -51,6 +55,10 @@ class ObjectiveConfig(Section):
         """Estimate the multiply-adds for one token in a forward pass. The pipeline split takes them into account."""
         return model.layer_products
 
+    def streams(self, model: LlamaConfig) -> Mapping[str, Encoder | LayerState]:
+        """Declare what must ride the pipeline for this objective, by the names that `States.stream` takes."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -80,6 +88,9 @@ class Context:
     speed: PerformanceConfig = field(default_factory=lambda: PerformanceConfig(attention="sdpa", losses="torch"))
     z_loss: float = 0
 
+    def beside(self, streams: Mapping[str, Stream]) -> "Context":
+        return replace(self, teacher_dim=width_of(streams[TEACHER], self.model)) if TEACHER in streams else self
+
 
 @dataclass(frozen=True)
 class States:
@@ -98,7 +109,13 @@ class States:
     @property
     def teacher(self) -> Tensor:
         """Return the reverse model's states [B, T, teacher_dim]. At j it has read from the document's end back to j."""
-        return self._extra("teacher")
+        return self._extra(TEACHER)
+
+    def stream(self, name: str) -> Tensor:
+        """Return the states [B, T, its width] of a stream that the objective's config declares."""
+        if name not in self.extras:
+            raise LookupError(f"an objective that uses states.stream({name!r}) must declare it in Config.streams")
+        return self.extras[name]
 
     def _extra(self, name: str) -> Tensor:
         if name not in self.extras:
@@ -120,6 +137,25 @@ class CrossEntropy:
     states: Tensor
     distance: int = 0
     z_loss: float = 0  # the factor on an added logsumexp^2, which the term's own figure leaves out
+    distil: bool = False  # then `states` get the gradient of `Divergence` instead, and the head keeps this one
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`states` [B, N, D] predict `tokens` [B, N] through the output head. N is the objective's own, as for pairs."""
+
+    states: Tensor
+    tokens: Tensor
+
+
+@dataclass(frozen=True)
+class SoftTargets:
+    """Cross-entropy of `states` [B, T, D], through `head`, against `probs` [B, T, K] on `tokens` [B, T, K]."""
+
+    states: Tensor
+    head: Embedding  # the objective's own
+    tokens: Tensor
+    probs: Tensor  # they sum to 1 wherever the position counts
 
 
 @dataclass(frozen=True)
@@ -150,7 +186,7 @@ class ZLoss:
 
 
 # A loss at each position [B, T], or a request that the chunked vocabulary pass turns into one.
-Request = CrossEntropy | Divergence | BagOfWords | ZLoss
+Request = CrossEntropy | Tokens | SoftTargets | Divergence | BagOfWords | ZLoss
 Loss = Tensor | Request
 
 
@@ -173,6 +209,17 @@ class Objective(nn.Module, ABC):
 
     def term_weight(self, name: str) -> float:
         return 1.0
+
+
+class Predictor(Objective):
+    """An objective that predicts the next token in the plain head's place, where NTP's weight is 0."""
+
+    @abstractmethod
+    def predict(self, final: Tensor, end: Mapping[str, Tensor]) -> Tensor:
+        """Map final states [..., D] to those that the output head reads.
+
+        `end` has each of its streams' state at a document's end, in a shape that broadcasts. Decoding takes a lone EOS.
+        """
 
 
 Following = Callable[[int], Tensor]  # k -> [B, W, D], the embedding of the token k places after each position

@@ -2,32 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.vocabulary import Softmax, VocabularyPass
-from ..model.batch import Batch, ahead
+from ..model.batch import Batch
 from ..model.initialize import seed_for
+from ..model.streams import Encoder
 from ..parallel.layers import Sharded
 from .accumulator import Key, LossAccumulator
-from .base import BagOfWords, Context, CrossEntropy, Loss, Objective, ObjectiveConfig, Request, States, Term, ZLoss
+from .base import Context, CrossEntropy, Loss, Objective, Predictor, States, Term, Tokens
+from .chosen import ObjectiveSpecs, declared_streams, predictor_of, with_ntp
 from .ntp import NextToken
-
-ObjectiveSpecs = Mapping[str, tuple[type[Objective], ObjectiveConfig]]
-
-
-def with_ntp(chosen: ObjectiveSpecs) -> ObjectiveSpecs:
-    """Add NTP to the objectives. It comes first, since the others compare themselves with its distributions."""
-    return {NextToken.name: (NextToken, NextToken.Config()), **dict(sorted(chosen.items()))}
+from .requests import Resolver
 
 
 class Objectives(nn.Module):
     def __init__(self, chosen: ObjectiveSpecs, context: Context) -> None:
         super().__init__()
-        self._speed = context.speed
+        self._speed, self.predictor = context.speed, predictor_of(chosen)
+        self._streams = declared_streams(chosen, context.model)
         for name, (kind, config) in with_ntp(chosen).items():
             # A plain torch layer in an objective then starts the same on every rank, whatever else is switched on.
             with torch.random.fork_rng(devices=[]):
@@ -37,6 +33,8 @@ class Objectives(nn.Module):
                 raise ValueError(
                     f"objective {name} fills a sharded layer, whose weights are drawn later; give it `std`"
                 )
+            if clashes := objective._modules.keys() & config.streams(context.model).keys():
+                raise ValueError(f"objective {name} has a module and a stream called {min(clashes)}; rename one")
 
     def members(self) -> dict[str, Objective]:
         return cast(dict[str, Objective], dict(self.named_children()))
@@ -61,13 +59,14 @@ class Objectives(nn.Module):
         self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], accumulator: LossAccumulator
     ) -> Tensor:
         """Return the sum over terms of scale x the term's sum in this micro-batch, and record each in `accumulator`."""
-        triton = self._speed.losses == "triton"
-        vocabulary = VocabularyPass(head, self._speed.chunk_tokens, accumulator.diagnose, triton)
-        resolver = _Resolver(vocabulary, batch)
+        resolver = Resolver(head, batch, self._speed, accumulator.diagnose)
         total = states.final.new_zeros((), dtype=torch.float32)
         for name, objective in self.members().items():
             backbone_weight = objective.config.backbone_weight_at(batch.step)
-            counts, losses = objective.counts(batch), objective(_scale_gradients(states, backbone_weight), batch)
+            seen = self._seen_by(name, states, backbone_weight)
+            if name == NextToken.name and self.predictor:
+                seen = replace(seen, final=self._predicted(states, batch, accumulator))
+            counts, losses = objective.counts(batch), objective(seen, batch)
             _check_terms(name, counts, losses, batch)
             for term, loss in losses.items():
                 key, counted = (name, term), counts[term] > 0
@@ -83,7 +82,33 @@ class Objectives(nn.Module):
                         accumulator.add_agreement(key, (agrees * counts[term]).sum())
                 accumulator.add(key, term_sum.detach())
         accumulator.add_states(states.final, batch.labelled())
-        return total + vocabulary.total()
+        return total + resolver.total()
+
+    def _seen_by(self, owner: str, states: States, factor: float) -> States:
+        """Return the states with this objective's streams, through which the backbone gets `factor` x the gradient."""
+        extras = {}
+        for name, values in states.extras.items():
+            if name not in self._streams or name.startswith(f"{owner}."):
+                # An encoder is the objective's own. Its gradient is scaled where it leaves for the embedding.
+                own = isinstance(self._streams.get(name), Encoder)
+                extras[name.rpartition(".")[2]] = values if own else scale_gradient(values, factor)
+        return States(
+            scale_gradient(states.trunk, factor), scale_gradient(states.final, factor), states.geometry, extras
+        )
+
+    @torch.no_grad()
+    def _predicted(self, states: States, batch: Batch, accumulator: LossAccumulator) -> Tensor:
+        """Return the states [B, T, D] from which the predictor decodes, so that NTP's figure is its loss."""
+        assert self.predictor
+        last = batch.remaining() + torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
+        own = {
+            name.partition(".")[2]: states.extras[name]
+            for name in self._streams
+            if name.startswith(f"{self.predictor}.")
+        }
+        ends = {name: values.take_along_dim(last[..., None], 1) for name, values in own.items()}
+        accumulator.first_end = {name: values[0, 0] for name, values in ends.items()}
+        return cast(Predictor, self.members()[self.predictor]).predict(states.final, accumulator.lone_eos or ends)
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -97,53 +122,9 @@ class _ScaleGradient(torch.autograd.Function):
         return gradient * context.factor, None
 
 
-def _scale_gradients(states: States, factor: float) -> States:
-    """Return the same values, through which the backbone gets `factor` times the gradient."""
-
-    def scaled(values: Tensor) -> Tensor:
-        return _ScaleGradient.apply(values, factor) if values.requires_grad and factor != 1 else values
-
-    extras = {name: scaled(values) for name, values in states.extras.items()}
-    return States(scaled(states.trunk), scaled(states.final), states.geometry, extras)
-
-
-class _Resolver:
-    """Turns the requests of one micro-batch into losses, NTP's first."""
-
-    def __init__(self, vocabulary: VocabularyPass, batch: Batch) -> None:
-        self.vocabulary, self.batch = vocabulary, batch
-        self.own: Softmax | None = None
-
-    def resolve(self, request: Request, scale: Tensor, head_weight: float) -> tuple[Tensor, Tensor | None]:
-        """Return the loss at each position [B, T] and, when diagnosing, whether the top token is the model's own."""
-        shape, tokens = scale.shape, self.batch.tokens
-        states, scale = request.states.flatten(0, 1), scale.flatten().to(self.vocabulary.accum_dtype)
-        if isinstance(request, ZLoss):
-            assert self.own is not None
-            return self.own.lse.square().view(shape), None
-        if isinstance(request, BagOfWords):
-            following = F.pad(tokens.flatten(), (0, request.distance + request.max_size))[request.distance :]
-            sizes = request.sizes.flatten()
-            windows = following.unfold(0, request.max_size, 1)[: len(sizes)]
-            bias, weights = request.bias, request.weights
-            losses = self.vocabulary.bag_of_words(states, bias, weights, windows, sizes, scale, head_weight)
-            return losses.view(shape), None
-
-        there = ahead(torch.arange(tokens.numel(), device=tokens.device).view(shape), request.distance).flatten()
-        if isinstance(request, CrossEntropy):
-            labels = self.batch.labels.flatten()[there]
-            losses, softmax = self.vocabulary.cross_entropy(
-                states, labels, scale, self.own is None, head_weight, request.z_loss
-            )
-        else:
-            assert self.own is not None
-            losses, softmax = self.vocabulary.divergence(states, self.own[there], scale)
-        agrees = None
-        if self.own is None:
-            self.own = softmax
-        elif softmax.top is not None and self.own.top is not None:
-            agrees = (softmax.top == self.own.top[there]).view(shape)
-        return losses.view(shape), agrees
+def scale_gradient(values: Tensor, factor: float) -> Tensor:
+    """Return the same values, through which `factor` times the gradient flows back."""
+    return _ScaleGradient.apply(values, factor) if values.requires_grad and factor != 1 else values
 
 
 def _check_terms(name: str, counts: dict[Term, Tensor], losses: dict[Term, Loss], batch: Batch) -> None:
@@ -152,8 +133,9 @@ def _check_terms(name: str, counts: dict[Term, Tensor], losses: dict[Term, Loss]
         raise ValueError(f"objective {name} counts the terms {list(counts)} but returns {list(losses)}")
     for term, loss in losses.items():
         shapes = (counts[term].shape, loss.shape if isinstance(loss, Tensor) else loss.states.shape[:-1])
-        if any(shape != batch.tokens.shape for shape in shapes):
+        wanted = (loss if isinstance(loss, Tokens) else batch).tokens.shape
+        if any(shape != wanted for shape in shapes):
             raise ValueError(
-                f"objective {name} must give a count and a loss for each position, {tuple(batch.tokens.shape)}, "
+                f"objective {name} must give a count and a loss for each position, {tuple(wanted)}, "
                 f"but for {term} they are {tuple(shapes[0])} and {tuple(shapes[1])}"
             )

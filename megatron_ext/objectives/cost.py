@@ -4,24 +4,24 @@ A multiply-add is 2 FLOPs, and only matmuls count. A backward pass costs twice i
 causal over a whole row. What is recomputed does not count.
 """
 
+from collections.abc import Mapping
+
 from ..config.model import LlamaConfig, TransformerConfig
-from ..parallel.stages import FlopCounts
-from .combined import ObjectiveSpecs, with_ntp
+from ..model.streams import Encoder, Stream
+from ..parallel.stages import FlopCounts, Stack
+from .chosen import ObjectiveSpecs, with_ntp
 
 
 def count_flops(
-    model: LlamaConfig,
-    chosen: ObjectiveSpecs,
-    seq_len: int,
-    teacher: TransformerConfig | None = None,
-    teacher_layer: int | None = None,
-    frozen: bool = False,
+    model: LlamaConfig, chosen: ObjectiveSpecs, seq_len: int, streams: Mapping[str, Stream], frozen: bool = False
 ) -> FlopCounts:
     losses = 6 * sum(config.products(model) for _, config in with_ntp(chosen).values())
-    layer = _forward(model, seq_len) * (1 if frozen else 3)
-    if teacher is None:
-        return FlopCounts(model.layers, layer, losses)
-    return FlopCounts(model.layers, layer, losses, teacher_layer or teacher.layers, _forward(teacher, seq_len))
+    encoders = {
+        name: Stack(stream.layers, _forward(stream.model, seq_len) * (3 if stream.trained else 1))
+        for name, stream in streams.items()
+        if isinstance(stream, Encoder)
+    }
+    return FlopCounts(model.layers, _forward(model, seq_len) * (1 if frozen else 3), losses, encoders)
 
 
 def _forward(shape: TransformerConfig, seq_len: int) -> float:

@@ -35,6 +35,7 @@ class DeepSeekMtp(MultiToken):
     name = "ds_mtp"
     reads = ("embedding",)
     attends = True
+    distils = False
 
     class Config(MultiToken.Config):
         def products(self, model: LlamaConfig) -> float:
@@ -50,7 +51,7 @@ class DeepSeekMtp(MultiToken):
         for k, link in enumerate(self.links, 1):
             # Near a document's end this reads the next one's tokens, but only at positions that no counted one sees.
             state, output = link(state, ahead(states.embedding, k), states.geometry)
-            losses[Term(depth=k)] = CrossEntropy(output, k)
+            losses[Term(depth=k)] = CrossEntropy(output, k, distil=self.distils)
         return losses
 
     def draft(self, recent: States, following: Following) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Next-token prediction, which is always on."""
+"""Next-token prediction, which is on unless its weight is 0."""
 
 from torch import Tensor
 

@@ -15,7 +15,8 @@ from data_pipeline.errors import InputError, about
 from ..config.section import parse_section, suggest
 from ..model.initialize import seed_for
 from .base import Objective
-from .combined import ObjectiveSpecs
+from .bst import BeliefState
+from .chosen import ObjectiveSpecs
 from .ds_mtp import DeepSeekMtp
 from .fsp_bow import FspBagOfWords
 from .fsp_revlm import FspRevLM
@@ -23,10 +24,25 @@ from .jtp import Jtp
 from .mtp import Mtp
 from .mtp_skip import MtpSkip
 from .nextlat import NextLat
+from .nitp import NextImplicitToken
 from .ntp import NextToken
+from .soft_mtp import SoftMtp
+from .top import TokenOrder
 
 ENTRY_POINTS = "foresight.objectives"
-BUILT_IN = (NextLat, FspRevLM, FspBagOfWords, Mtp, DeepSeekMtp, Jtp, MtpSkip)
+BUILT_IN = (
+    NextLat,
+    FspRevLM,
+    FspBagOfWords,
+    Mtp,
+    DeepSeekMtp,
+    Jtp,
+    MtpSkip,
+    BeliefState,
+    SoftMtp,
+    TokenOrder,
+    NextImplicitToken,
+)
 
 
 class Registry:
@@ -66,15 +82,20 @@ def chosen_objectives(settings: Mapping[str, Any], plugins: Sequence[str] = ()) 
     with about("plugins"):
         registry = Registry([Path(file) for file in plugins])
         kinds = {name: registry[name] for name in settings if name in registry.names}
-    if NextToken.name in settings:
-        raise InputError("objectives.ntp: next-token prediction is always on, at weight 1; remove the key")
+    kinds |= {NextToken.name: NextToken} if NextToken.name in settings else {}
     for name in settings.keys() - kinds.keys():
         raise InputError(f"objectives.{name}: unknown objective; {suggest(name, registry.names)}")
-    return {name: (cls, parse_section(cls.Config, settings[name], "objectives", name)) for name, cls in kinds.items()}
-
-
-def reads_teacher(objectives: ObjectiveSpecs) -> bool:
-    return any("teacher" in kind.reads for kind, _ in objectives.values())
+    ntp = parse_section(NextToken.Config, settings.get(NextToken.name, {}), "objectives", NextToken.name)
+    if ntp == NextToken.Config():  # so that saying so does not make another experiment
+        kinds.pop(NextToken.name, None)
+    if not ntp.weight and len(kinds) == 1:
+        raise InputError("objectives.ntp.weight: at 0, nothing is left to learn; switch another objective on")
+    # Without NTP, the backbone has nothing else to learn from.
+    defaults = {} if ntp.weight else {"backbone_weight": 1, "backbone_warmup": 0}
+    return {
+        name: (cls, parse_section(cls.Config, defaults | settings[name], "objectives", name))
+        for name, cls in kinds.items()
+    }
 
 
 def code_checksum(kind: type[Objective]) -> str:

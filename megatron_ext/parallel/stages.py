@@ -1,18 +1,24 @@
 """Splits a model's layers over the pipeline's stages by their FLOPs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from ..config.layout import PipelineLayout
 
 
 @dataclass(frozen=True)
 class LayerSplit:
-    """Lists the student's and the teacher's layers on each pipeline stage."""
+    """Lists the layers on each pipeline stage: the student's and, by name, those of each encoder beside it."""
 
     student: list[range]
-    teacher: list[range]
+    encoders: Mapping[str, list[range]] = field(default_factory=dict)
+
+
+class Stack(NamedTuple):
+    layers: int
+    layer: float  # the FLOPs of one
 
 
 @dataclass(frozen=True)
@@ -22,33 +28,42 @@ class FlopCounts:
     layers: int
     layer: float
     losses: float  # the head and the objectives
-    teacher_layers: int = 0
-    teacher_layer: float = 0
+    encoders: Mapping[str, Stack] = field(default_factory=dict)
 
     @property
     def total(self) -> float:
-        return self.layers * self.layer + self.losses + self.teacher_layers * self.teacher_layer
+        return self.layers * self.layer + self.losses + sum(map(self.of_encoder, self.encoders))
+
+    def of_encoder(self, name: str) -> float:
+        return self.encoders[name].layers * self.encoders[name].layer
 
     def by_rank(self, split: LayerSplit, pipeline: PipelineLayout) -> list[float]:
         loads = [0.0] * pipeline.ranks
         loads[pipeline.rank_of(pipeline.stages - 1)] = self.losses
-        for stage, (student, teacher) in enumerate(zip(split.student, split.teacher, strict=True)):
-            loads[pipeline.rank_of(stage)] += len(student) * self.layer + len(teacher) * self.teacher_layer
+        for stage, student in enumerate(split.student):
+            beside = sum(len(ranges[stage]) * self.encoders[name].layer for name, ranges in split.encoders.items())
+            loads[pipeline.rank_of(stage)] += len(student) * self.layer + beside
         return loads
 
     def split(self, pipeline: PipelineLayout, given: Sequence[int] | None = None) -> LayerSplit:
-        """Give each layer in turn to the rank with the least work. The teacher's, which cost less, then fill the gaps.
+        """Give each layer in turn to the rank with the least work. The encoders' then fill the gaps, the cheapest last.
 
         `given` is each stage's number of the student's layers; else each has one at least.
         """
-        student, teacher = list(given or [1] * pipeline.stages), [0] * pipeline.stages
-        # Until the student's layers are dealt, the teacher's count as spread evenly, which changes no choice.
-        for counts, total in ((student, self.layers), (teacher, self.teacher_layers)):
+        student = list(given or [1] * pipeline.stages)
+        encoders = {name: [0] * pipeline.stages for name in self.encoders}
+
+        def so_far() -> LayerSplit:
+            return LayerSplit(_ranges(student), {name: _ranges(counts) for name, counts in encoders.items()})
+
+        by_cost = sorted(self.encoders.items(), key=lambda item: -item[1].layer)
+        # Layers that are yet to be dealt count as spread evenly, which changes no choice.
+        for counts, total in [(student, self.layers), *((encoders[name], each.layers) for name, each in by_cost)]:
             while sum(counts) < total:
-                loads = self.by_rank(LayerSplit(_ranges(student), _ranges(teacher)), pipeline)
+                loads = self.by_rank(so_far(), pipeline)
                 least = min(range(pipeline.stages), key=lambda stage: (loads[pipeline.rank_of(stage)], counts[stage]))
                 counts[least] += 1
-        return LayerSplit(_ranges(student), _ranges(teacher))
+        return so_far()
 
 
 def _ranges(counts: list[int]) -> list[range]:

@@ -13,6 +13,7 @@ from ..config.layout import PipelineLayout
 from ..engine.muon import NEWTON_SCHULZ_STEPS
 from ..engine.stage import Stage
 from ..engine.zero import IN_FLIGHT, ShardedModel
+from ..model.batch import Batch
 from ..objectives.accumulator import LossAccumulator
 from ..parallel.collectives import Group
 from ..parallel.mesh import Mesh
@@ -24,8 +25,6 @@ from .rehearsal import META
 from .timeline import PARTS, seconds_by_part
 from .tracing import Recorder
 
-# A pipeline with the embedding and a layer, a layer, a teacher's layer, and a layer with the losses.
-SAMPLE = LayerSplit([range(1), range(1), range(0), range(1)], [range(0), range(0), range(1), range(0)])
 Seconds = Any  # a Counter of floats, by part
 OPTIMIZER_BYTES = 38  # moved for each parameter: the norm, AdamW, and the rounded copy
 
@@ -36,7 +35,7 @@ class Untraceable(InputError):
 
 @dataclass(frozen=True)
 class Pass:
-    """One micro-batch through one stage of `SAMPLE`. Attention is for one document a row."""
+    """One micro-batch through one stage of `_sample_split`. Attention is for one document a row."""
 
     forward: Seconds
     backward: Seconds
@@ -50,7 +49,7 @@ class Sample:
     later: Pass  # which adds to gradients that are there
     trained: Counter[str]  # parameters by the kind of unit: `embed_tokens`, `layers` or `other`
     frozen: Counter[str]
-    teacher: Counter[str]
+    teacher: Counter[str]  # of any frozen encoder
     received: int  # bytes
 
 
@@ -105,7 +104,7 @@ class Estimator:
         key = *model, layout.tp, layout.sequence and layout.tp > 1, layout.device, recipe.train.micro_batch
         if key not in self._samples:
             try:
-                self._samples[key] = [_sample(job, self.hardware, stage) for stage in range(len(SAMPLE.student))]
+                self._samples[key] = [_sample(job, self.hardware, n) for n in range(3 + len(job.spec.encoders))]
             except RuntimeError as error:
                 if "meta" not in str(error).lower() and "data-independent" not in str(error):
                     raise
@@ -124,9 +123,10 @@ class _Rank:
 
     def __init__(self, job: JobSpec, samples: list[Sample], pipeline: PipelineLayout, split: LayerSplit) -> None:
         self.job, self.pipeline, self.split, self.layout = job, pipeline, split, job.recipe.parallel
-        self.start, self.layer, self.teacher_layer, self.end = self.samples = samples
-        layers, teachers = (sum(len(each[stage]) for stage in pipeline.ours) for each in (split.student, split.teacher))
-        self.counts = [pipeline.first, layers - pipeline.first - pipeline.last, teachers, pipeline.last]
+        self.start, self.layer, *self.encoder_layers, self.end = self.samples = samples
+        stacks = [split.student, *split.encoders.values()]
+        layers, *beside = (sum(len(each[stage]) for stage in pipeline.ours) for each in stacks)
+        self.counts = [pipeline.first, layers - pipeline.first - pipeline.last, *beside, pipeline.last]
         self.trained, self.frozen, self.teacher = (
             self._sum([getattr(sample, kind) for sample in samples]) for kind in ("trained", "frozen", "teacher")
         )
@@ -151,10 +151,15 @@ class _Rank:
             return size * (counts.total() - sharded * counts["layers"] * (dp - 1) // dp)
 
         layer, end = self._pass(self.layer), self._pass(self.end if pipeline.last else self.layer)
+        kept = [(self.split.student, layer.kept)] + [
+            (self.split.encoders[name], self._pass(sample).kept)
+            for (name, stream), sample in zip(job.spec.encoders.items(), self.encoder_layers, strict=True)
+            if stream.trained
+        ]
         # DeepSpeed holds what a stage receives, and a copy of it.
         waiting = sum(
             min(job.micro_batches, pipeline.stages - stage)
-            * (len(self.split.student[stage]) * layer.kept + 2 * bool(stage) * self.layer.received)
+            * (sum(len(ranges[stage]) * each for ranges, each in kept) + 2 * bool(stage) * self.layer.received)
             for stage in pipeline.ours
         )
         gathered = sharded * size * (self.layer.trained + self.layer.frozen)["layers"]
@@ -166,7 +171,7 @@ class _Rank:
         behind = self._pass(self.start if pipeline.first else self.layer).peak + in_flight
         if not self.accumulates and dp == 1:
             behind -= 4 * (self.start.trained if pipeline.first else self.layer.trained).total()
-        stored = (2 + size) * job.spec.teacher_dim * job.spec.stored_states
+        stored = (2 + size) * job.spec.stored_dim
         batch = job.recipe.train.global_batch // dp * job.seq_len * (12 + stored)
         state = (8 if size == 4 else 12) * trained // dp  # in fp32, the weights are their own master copy
         state -= 4 * self.trained["layers"] // dp * (job.recipe.optimizer.name == "muon")  # it has one moment
@@ -228,23 +233,31 @@ def _step_seconds(ranks: list[_Rank], hardware: Hardware) -> dict[str, float]:
 
 def _muon_seconds(job: JobSpec, hardware: Hardware) -> float:
     """Price the layers' Newton-Schulz steps, which replicas share by whole matrices and tensor ranks repeat."""
-    model, layout = job.model, job.recipe.parallel
-    widths = [model.heads * model.head_size, model.kv_heads * model.head_size] * 2 + [model.ffn_dim] * 3
-    flops = [NEWTON_SCHULZ_STEPS * 2 * m**2 * (2 * n + m) for m, n in (sorted((model.dim, each)) for each in widths)]
-    ours = max(*flops, sum(flops) * model.layers / layout.pp / layout.replicas)
+    layout, flops = job.recipe.parallel, list[int]()
+    for model in [job.model, *(stream.model for stream in job.spec.encoders.values() if stream.trained)]:
+        widths = [model.heads * model.head_size, model.kv_heads * model.head_size] * 2 + [model.ffn_dim] * 3
+        shapes = [sorted((model.dim, each)) for each in widths] * model.layers
+        flops += [NEWTON_SCHULZ_STEPS * 2 * m**2 * (2 * n + m) for m, n in shapes]
+    ours = max(*flops, sum(flops) / layout.pp / layout.replicas)
     return hardware.matmul_seconds(ours, "fp32" if job.spec.precision == "fp32" else "bf16")
 
 
+def _sample_split(job: JobSpec) -> LayerSplit:
+    """Return a pipeline of the embedding and a layer, a layer, a layer of each encoder, and a layer with the losses."""
+    names = [None, None, *job.spec.encoders, None]
+    encoders = {name: [range(each == name) for each in names] for name in job.spec.encoders}
+    return LayerSplit([range(each is None) for each in names], encoders)
+
+
 def _sample(job: JobSpec, hardware: Hardware, number: int) -> Sample:
-    recipe, tp = job.recipe, job.recipe.parallel.tp
-    pipeline, group = PipelineLayout(number, len(SAMPLE.student)), TensorGroup(0, tp)
-    stage = job.build(pipeline, SAMPLE, group)
+    recipe, tp, split = job.recipe, job.recipe.parallel.tp, _sample_split(job)
+    pipeline, group = PipelineLayout(number, len(split.student)), TensorGroup(0, tp)
+    stage = job.build(pipeline, split, group)
     counts: dict[str, Counter[str]] = {"trained": Counter(), "frozen": Counter(), "teacher": Counter()}
     for unit in stage.units():
-        kind = next((name for name in ("embed_tokens", "layers") if unit.name.startswith(f"model.{name}")), "other")
         for parameter in unit.module.parameters():
-            whose = "teacher" if unit.of_teacher else "trained" if parameter.requires_grad else "frozen"
-            counts[whose][kind] += parameter.numel()
+            whose = "trained" if parameter.requires_grad else "teacher" if unit.stream else "frozen"
+            counts[whose][unit.kind] += parameter.numel()
     recorder = Recorder(hardware, recipe.speed, lambda _: range(tp))
     recorder.watch(stage)
     ShardedModel(stage, Mesh(META, pipeline, group, Group(), Group(), Group(), None), 1, fill=lambda _: None)
@@ -255,10 +268,10 @@ def _sample(job: JobSpec, hardware: Hardware, number: int) -> Sample:
 
 def _trace_pass(job: JobSpec, stage: Stage, recorder: Recorder) -> Pass:
     layout = job.recipe.parallel.model_copy(update={"dp": 1, "pp": 1})
-    hidden, rows, *carried = stage.received(job.recipe.train.micro_batch, META)
-    inputs = (hidden.requires_grad_(not stage.spec.frozen), rows, *carried)
-    if stage.first:
-        inputs = (rows, *carried[: stage.spec.stored_states])
+    rows, streams = stage.received(job.recipe.train.micro_batch, META)[1], stage.spec.streams
+    flows, batch = stage.empty_flows(len(rows), META), Batch.unpack(rows, 1)
+    for name, values in flows.items():
+        values.requires_grad_(streams[name].trained if name in streams else not stage.spec.frozen)
 
     def seconds() -> Seconds:
         return Counter(seconds_by_part([recorder.finish()], layout, np.ones((1, 1, 1))))
@@ -267,8 +280,8 @@ def _trace_pass(job: JobSpec, stage: Stage, recorder: Recorder) -> Pass:
         stage.begin_step([(rows,)], 1, LossAccumulator())
         recorder.finish()
         recorder.peak = before = recorder.live
-        outputs = stage(inputs, stage.pipeline.rank)
-        kept, forward, output = recorder.live - before, seconds(), outputs if stage.last else outputs[0]
-        if output.requires_grad:
-            output.backward(torch.empty_like(output))
+        output = stage.advance(batch, flows, stage.pipeline.rank)
+        kept, forward = recorder.live - before, seconds()
+        if made := [each for each in (output.values() if isinstance(output, dict) else [output]) if each.grad_fn]:
+            torch.autograd.backward(made, [torch.empty_like(each) for each in made])
     return Pass(forward, seconds(), kept, recorder.peak - before)

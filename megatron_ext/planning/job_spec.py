@@ -38,6 +38,7 @@ class JobSpec:
     recipe: Recipe
     spec: ModelSpec
     dataset_rows: int | None  # if the data is made
+    teacher: LlamaConfig | None = None
 
     @classmethod
     def of(
@@ -56,8 +57,8 @@ class JobSpec:
             vocab_size = read_config(ModelFolder.locate(recipe.model.init_from)).vocab_size
         check_row_length(recipe, seq_len)
         shape = (teacher.model if teacher else _teacher_shape(recipe)) if needs_teacher(recipe) else None
-        model = recipe.model.sized(vocab_size)
-        return cls(recipe, model_spec(recipe, model, seq_len, shape.sized(vocab_size) if shape else None), rows)
+        model, sized = recipe.model.sized(vocab_size), shape.sized(vocab_size) if shape else None
+        return cls(recipe, model_spec(recipe, model, seq_len, sized), rows, sized)
 
     def teacher_phase(self) -> "JobSpec":
         recipe = teacher_recipe(self.recipe)
@@ -75,10 +76,6 @@ class JobSpec:
     @property
     def model(self) -> LlamaConfig:
         return self.spec.model
-
-    @property
-    def teacher(self) -> LlamaConfig | None:
-        return self.spec.teacher
 
     @property
     def seq_len(self) -> int:
@@ -104,7 +101,9 @@ class JobSpec:
     @cached_property
     def parameters(self) -> dict[str, int]:
         whole = self.build(PipelineLayout(), self.cost.split(PipelineLayout()), TensorGroup())
-        heads, total = (sum(each.numel() for each in module.parameters()) for module in (whole.objectives, whole))
+        units = [unit for unit in whole.units() if unit.stream not in self.spec.given]
+        sizes = [(unit.owner, each.numel()) for unit in units for each in unit.module.parameters()]
+        heads, total = sum(size for owner, size in sizes if owner), sum(size for _, size in sizes)
         return {"backbone": total - heads, "objectives": heads, "total": total}
 
     @property
@@ -133,7 +132,7 @@ class JobSpec:
 
     def attention_shares(self, whole_rows: bool = False) -> Floats:
         train, replicas = self.recipe.train, self.recipe.parallel.replicas
-        dealt = replicas > 1 and not (self.teacher and self.spec.stored_states)
+        dealt = replicas > 1 and not self.spec.stored_dim
         return attention_shares(train.global_batch, self.seq_len, replicas, train.micro_batch, whole_rows, dealt)
 
     def tokens_per_second_per_gpu(self, step_seconds: float) -> float:

@@ -24,9 +24,9 @@ class BatchLoader:
         self, mixture: Mixture, order: Order, mesh: Mesh, spec: ModelSpec, train: Train, last_step: int, reverse: bool
     ) -> None:
         self.mesh, self.spec, self.config, self.last_step, self.reverse = mesh, spec, train, last_step, reverse
-        rows, state_dim = train.global_batch // mesh.data.size, spec.teacher_dim * spec.stored_states
+        rows = train.global_batch // mesh.data.size
         slots = range(mesh.data.rank * rows, (mesh.data.rank + 1) * rows)
-        self.loader = Loader(mixture, order, slots, last_step, state_dim) if mesh.leads_replica else None
+        self.loader = Loader(mixture, order, slots, last_step, spec.stored_dim) if mesh.leads_replica else None
         self.waited = 0.0  # seconds, for the last step's rows
         self.is_waiting = False
         self._copier = ThreadPoolExecutor(1)
@@ -46,6 +46,14 @@ class BatchLoader:
 
     def validation(self, source: int, batch: int) -> MicroBatches:
         return self._share(self._on_device(self.loader.validation(source, batch)) if self.loader else None)
+
+    def of_one_token(self, token: int) -> MicroBatches:
+        """Return a batch in which every document is that token alone."""
+        if self.loader is None:
+            return self._share(None)
+        rows = self.loader.read("val", [None] * len(self.loader.slots))
+        rows.ints[:, 0] = token
+        return self._share(self._on_device(rows))
 
     def close(self) -> None:
         self._copier.shutdown()

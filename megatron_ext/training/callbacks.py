@@ -11,6 +11,7 @@ from data_pipeline.atomic import sync, write_file
 
 from ..checkpoint.export import FREQUENT
 from ..checkpoint.saving import CheckpointSaver, prune
+from ..config.recipe import ntp_weight
 from ..monitoring.progress import Progress, say, warn
 from ..monitoring.speed import SpeedMonitor
 from ..monitoring.wandb import WandbLogger
@@ -75,9 +76,10 @@ class ConsoleCallback(Callback):
         if not resumed_step and run.directory.metrics.exists() and run.directory.metrics.stat().st_size:
             say(f"{label}: the last attempt ended before its first checkpoint, so this one starts from step 1")
         layout, train = run.recipe.parallel, run.recipe.train
+        objectives = ["ntp"] * bool(ntp_weight(run.recipe.objectives)) + run.recipe.added_objectives
         say(
             f"{label}: {run.last_step:,} steps of {train.global_batch} x {run.mixture.seq_len:,} tokens, "
-            f"{' + '.join(['ntp', *run.recipe.objectives])}{', right to left' * run.recipe.data.reverse}, "
+            f"{' + '.join(objectives)}{', right to left' * run.recipe.data.reverse}, "
             f"{train.precision}, dp {layout.replicas} x tp {layout.tp} x pp {layout.pp} on {layout.device}"
             + f", ZeRO-{layout.zero}" * (layout.replicas > 1)
             + f"; resuming after step {resumed_step}" * bool(resumed_step)

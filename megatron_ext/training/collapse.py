@@ -18,7 +18,7 @@ class CollapseCallback(Callback):
 
     def __init__(self, recipe: Recipe, home: RunDirectory) -> None:
         self.home = home
-        self.watching = bool(recipe.objectives) and not recipe.model.init_from
+        self.watching = bool(recipe.added_objectives) and not recipe.model.init_from
         self.first_step, self.in_a_row = recipe.optimizer.warmup_steps + GRACE_STEPS, 0
 
     def log(self, trainer: Trainer, metrics: Metrics) -> None:

@@ -16,10 +16,13 @@ from data_pipeline.tokenizer import Tokenizer
 
 from ..checkpoint.pretrained import Imported, check_import
 from ..checkpoint.store import Checkpoint, RunDescription
-from ..config.checks import check_row_length
+from ..config.checks import check_row_length, check_tensor_split
 from ..config.model import LlamaConfig
 from ..config.recipe import Data, Recipe, Train
 from ..engine.spec import ModelSpec, dtype_of
+from ..model.streams import Encoder
+from ..objectives.chosen import declared_streams, given_streams
+from ..objectives.ntp import NextToken
 from ..objectives.registry import BUILT_IN, chosen_objectives, code_checksum
 from ..runs.directory import RECORD, RunDirectory
 from ..runs.history import read_history
@@ -49,8 +52,13 @@ class Run:
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
         steps = count_steps(recipe.train, mixture.seq_len, mixture.rows)
         chosen = chosen_objectives(recipe.objectives, recipe.plugins)
-        plugins = {name: code_checksum(kind) for name, (kind, _) in chosen.items() if kind not in BUILT_IN}
-        return cls(recipe, mixture, recipe.model.sized(vocab_size), steps, imported, plugins)
+        plugins = {
+            name: code_checksum(kind) for name, (kind, _) in chosen.items() if kind not in (NextToken, *BUILT_IN)
+        }
+        for name, stream in declared_streams(chosen, model := recipe.model.sized(vocab_size)).items():
+            if isinstance(stream, Encoder):
+                check_tensor_split(stream.model, recipe.parallel.tp, f"objectives.{name}")
+        return cls(recipe, mixture, model, steps, imported, plugins)
 
     @property
     def directory(self) -> RunDirectory:
@@ -149,7 +157,5 @@ def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
 
 def model_spec(recipe: Recipe, model: LlamaConfig, seq_len: int, teacher: LlamaConfig | None) -> ModelSpec:
     objectives, stored = chosen_objectives(recipe.objectives, recipe.plugins), recipe.teacher.states == "stored"
-    train, frozen, layer = recipe.train, recipe.model.frozen, recipe.teacher.layer
-    return ModelSpec(
-        model, objectives, seq_len, train.precision, recipe.seed, frozen, teacher, layer, stored, train.z_loss
-    )
+    train, given = recipe.train, given_streams(teacher, recipe.teacher.layer, stored)
+    return ModelSpec(model, objectives, seq_len, train.precision, recipe.seed, recipe.model.frozen, given, train.z_loss)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -22,7 +22,8 @@ from ..engine.pipeline import Engine
 from ..engine.stage import Stage, Unit
 from ..model.initialize import initialize
 from ..objectives.accumulator import LossAccumulator
-from ..objectives.base import Corpus
+from ..objectives.base import TEACHER, Corpus
+from ..objectives.chosen import predictor_of
 from ..parallel.layers import Placement, placements
 from ..parallel.mesh import Mesh
 from .batches import BatchLoader
@@ -73,7 +74,8 @@ class Trainer:
         self.spec = spec = model_spec(recipe, run.model, run.mixture.seq_len, shape)
         if recipe.train.precision == "fp8":
             check_fp8(mesh.device)
-        self.speed = resolve_backends(recipe.speed, mesh.device, run.dtype, [run.model, shape or run.model])
+        shapes = [stream.model for stream in spec.encoders.values()]
+        self.speed = resolve_backends(recipe.speed, mesh.device, run.dtype, [run.model, *shapes])
         corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
         split = spec.cost.split(mesh.pipeline, layout.split)
         self.stage = Stage(spec, self.speed, mesh.pipeline, split, mesh.tensor, layout.sequence, corpus)
@@ -102,10 +104,10 @@ class Trainer:
 
     def validate(self) -> Metrics:
         """Return the validation metrics of each source and, under `val/`, their weighted mean."""
-        by_source = {}
+        by_source, lone_eos = {}, self._lone_eos()
         for number, source in enumerate(self.run.mixture.sources):
             if source.val:
-                accumulator = LossAccumulator(diagnose=True)
+                accumulator = LossAccumulator(True, lone_eos)
                 for batch in range(math.ceil(len(source.val) / self.run.recipe.train.global_batch)):
                     # Counted from 0, not by the step, so that an objective's random draws repeat at each validation.
                     self.engine.evaluate(self.batches.validation(number, batch), batch, accumulator)
@@ -143,6 +145,13 @@ class Trainer:
         self.batches.close()
         self.engine.close()
 
+    def _lone_eos(self) -> Mapping[str, Tensor] | None:
+        """Return the streams' states that a predictor decodes with, from a pass through the pipeline."""
+        if not predictor_of(self.spec.objectives):
+            return None
+        self.engine.evaluate(self.batches.of_one_token(self.run.tokenizer.eos), 0, accumulator := LossAccumulator())
+        return accumulator.first_end
+
     def _filler(self, teacher: Checkpoint | None, resume: Checkpoint | None) -> Callable[[Unit], None]:
         """Return what gives a unit its first weights. `_restore` then overwrites all that a checkpoint has trained."""
         recipe, imported = self.run.recipe, self.run.imported
@@ -150,9 +159,9 @@ class Trainer:
         files = resume.tensors() if resume else open_weights(imported.folder) if imported else None
 
         def fill(unit: Unit) -> None:
-            if unit.of_teacher and teachers:
-                load_weights(unit.module, teachers, WEIGHT + unit.name)
-            elif files is None or unit.name.startswith("objectives."):
+            if unit.stream == TEACHER and teachers:
+                load_weights(unit.module, teachers, f"{WEIGHT}model{unit.name.removeprefix(TEACHER)}")
+            elif files is None or unit.owner:
                 initialize(unit.module, recipe.seed, recipe.model.init_std, unit.name)
             elif recipe.model.frozen or not resume:
                 load_weights(unit.module, files, WEIGHT * bool(resume) + unit.name)

@@ -8,12 +8,16 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import TESTS, Job, assert_close, read_tensors, train
+from harness import TESTS, Job, assert_close, command, read_tensors, train
 from reference import Document, Reference, documents_of, llama
 
+from data_pipeline.errors import InputError
+from data_pipeline.rows import expand
 from data_pipeline.writing import write_dataset
 from megatron_ext.config.model import LlamaConfig
-from megatron_ext.objectives import Context
+from megatron_ext.eval.generation import Decoder
+from megatron_ext.objectives import Batch, Context
+from megatron_ext.objectives.bst import BeliefState
 from megatron_ext.objectives.mtp_skip import MtpSkip
 
 # The default warm-up would leave too little of an objective's gradient in the backbone for an error in it to show.
@@ -25,6 +29,10 @@ OBJECTIVES = {
     "ds_mtp": "horizon=3 weight=0.4 backbone_weight=0.5 backbone_warmup=0",
     "jtp": "horizon=3 weight=0.8 backbone_weight=1 backbone_warmup=3",
     "mtp_skip": "tau=5 weight=0.9 backbone_weight=1 backbone_warmup=0",
+    "bst": "pairs=2 hidden=37 weight=1.2 backbone_weight=0.6 backbone_warmup=3",
+    "soft_mtp": "horizon=2 weight=0.7 backbone_weight=0.8 backbone_warmup=0",
+    "top": "window=5 weight=0.6 backbone_weight=0.9 backbone_warmup=0",
+    "nitp": "hidden=21 weight=1.5 backbone_weight=0.7 backbone_warmup=0",
 }
 ALONE = {
     name: " ".join(f"objectives.{name}.{setting}" for setting in given.split()) for name, given in OBJECTIVES.items()
@@ -41,9 +49,11 @@ CASES = {
     + " train.precision=bf16 train.clip=0.3 model.tie_embeddings=true",
     "variants": "objectives.fsp_bow.tau=null objectives.fsp_bow.weighting=uniform objectives.nextlat.lambda_kl=0 "
     "objectives.fsp_bow.backbone_warmup=0 objectives.nextlat.backbone_warmup=0 objectives.fsp_revlm.backbone_weight=0 "
-    "teacher.layer=1",
-    "plug-in": f"plugins='{TESTS.parent}/examples/contrastive.py' objectives.contrastive.temperature=0.3 "
-    "objectives.contrastive.backbone_warmup=2",
+    "teacher.layer=1 objectives.top.backbone_warmup=0 objectives.nitp.layer=3 objectives.nitp.backbone_warmup=0",
+    "pure-bst": "objectives.ntp.weight=0 objectives.bst.pairs=8 objectives.bst.min_gap=2",
+    "plug-in": f"plugins='[{TESTS.parent}/examples/contrastive.py,{TESTS.parent}/examples/twin.py]' "
+    "objectives.contrastive.temperature=0.3 objectives.contrastive.backbone_warmup=2 objectives.twin.backbone_warmup=1 "
+    "objectives.ntp.weight=0.5",
 }
 OPTIONS = {
     "sequence": "parallel.sequence=true",
@@ -74,7 +84,7 @@ CASES |= {
 }
 AT_EACH_LEVEL = [case for case in CASES if case.startswith("zero")]
 EVERYWHERE = ["main", "main-clipped-tied"]
-EACH = [*ALONE, "variants", "plug-in", "main-bf16"]
+EACH = [*ALONE, "variants", "plug-in", "pure-bst", "main-bf16"]
 LAYOUTS = {
     "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev", "muon"]),
     "dp2": ("parallel.dp=2", EVERYWHERE),
@@ -123,13 +133,21 @@ def trained(tmp_path_factory, row_data, teacher_run, tokenizer, rows):
     return finished_jobs_at
 
 
-def reference_for(job, weights, teacher_run, step):
+def reference_for(job, weights, teacher_run, step, rows, eos=None):
     recipe = job.recipe()
     shape = LlamaConfig(dim=2, layers=1, heads=1, vocab_size=2)
     skip = MtpSkip(MtpSkip.Config(**recipe.objectives.get("mtp_skip", {})), Context(shape, seed=recipe.seed))
     teacher = llama(teacher_run, read_tensors(teacher_run))
     layer, z_loss = recipe.teacher.layer, recipe.train.z_loss
-    return Reference(job.folder, weights, recipe.objectives, teacher, layer, skip.offset(step), step, z_loss)
+    sample, folder = None, job.folder
+    if (settings := recipe.objectives.get("bst")) and settings["pairs"] < 8:  # at 8, a row of 16 has room for all
+        bst = BeliefState(BeliefState.Config(**settings), Context(shape, seed=recipe.seed))
+        i, j, used = bst.pairs(Batch.unpack(torch.from_numpy(expand(rows)), step))
+        sample = set(zip(used.nonzero()[:, 0].tolist(), i[used].tolist(), j[used].tolist(), strict=True))
+    if not (folder / "hf").exists():  # the same shape as its neighbour's, which has an export
+        folder = next(folder.parent.glob(f"{folder.name.partition('-pure')[0]}-top*"))
+    offset = skip.offset(step)
+    return Reference(folder, weights, recipe.objectives, teacher, layer, offset, step, z_loss, sample, eos)
 
 
 def second_gradients(job):
@@ -179,7 +197,7 @@ def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
     documents = documents_of(rows[: recipe.train.global_batch])
     exact = recipe.train.precision == "fp32"
     computed_with = weights if exact else {name: weight.bfloat16().float() for name, weight in weights.items()}
-    figures, gradients = reference_for(job, computed_with, teacher_run, 2).run(documents)
+    figures, gradients = reference_for(job, computed_with, teacher_run, 2, rows).run(documents)
 
     logged = {key: value for key, value in line.items() if key.startswith("loss")}
     assert logged == pytest.approx(figures, rel=1e-5 if exact else 2**-7)
@@ -214,7 +232,7 @@ def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
 def test_validation_and_its_diagnostics_match_the_reference(trained, rows, teacher_run, layout):
     job = trained(layout)["all"]
     line = job.metrics()[-1]
-    reference = reference_for(job, job.tensors(), teacher_run, 0)
+    reference = reference_for(job, job.tensors(), teacher_run, 0, rows)
     figures, _ = reference.run(documents_of(rows[:5]), corpus=documents_of(rows))
 
     deep = {label for label, depth in reference.means if depth > 1}
@@ -228,6 +246,27 @@ def test_validation_and_its_diagnostics_match_the_reference(trained, rows, teach
     assert any(0 < value < 1 for key, value in figures.items() if key.startswith("agreement"))
     logged = {key.removeprefix("val/"): value for key, value in line.items() if key.startswith("val/")}
     assert logged == pytest.approx(figures, rel=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["1x1x1", "tp2-pp2"])
+def test_bst_without_ntp_is_validated_and_decoded_with_a_lone_eos(trained, rows, teacher_run, tokenizer, layout):
+    job = trained(layout)["pure-bst"]
+    reference = reference_for(job, job.tensors(), teacher_run, 0, rows, tokenizer.eos)
+    loss = reference.run(documents_of(rows[:5]))[0]["loss/ntp"]
+    assert job.metrics()[-1]["val/loss/ntp"] == pytest.approx(loss, rel=1e-5)
+
+    decoder, end = Decoder(job.folder), reference.backwards("bst.backward", [tokenizer.eos])[0]
+    text, (completion,) = decoder.encode("the model"), decoder.generate("the model", max_new_tokens=6)
+    for token in completion.tokens:
+        final = reference.model.model(torch.tensor([text])).last_hidden_state[0, -1]
+        assert token == (reference.W @ reference.belief(final, end)[0]).argmax()
+        text.append(token)
+    for words in ([], ["--out", job.folder / "out"]):
+        with pytest.raises(InputError, match="does not learn to predict as a plain Llama"):
+            command("export", job.folder, *words)
+    with pytest.raises(InputError, match=r"evaluation\.tasks: they need an export"):
+        job.but("evaluation.tasks=arc_easy").recipe()
+    assert not (job.folder / "hf").exists() and job.plan().done
 
 
 def test_the_reverse_model_is_ntp_on_reversed_documents_with_prompts_scored(teacher_run, rows):

@@ -23,7 +23,7 @@ from megatron_ext.model.documents import attention_costs, documents_from, docume
 from megatron_ext.model.llama import RmsNorm
 from megatron_ext.objectives.accumulator import LossAccumulator
 from megatron_ext.objectives.registry import BUILT_IN
-from megatron_ext.parallel.stages import FlopCounts, LayerSplit
+from megatron_ext.parallel.stages import FlopCounts, LayerSplit, Stack
 from megatron_ext.parallel.tensor import TensorGroup
 from megatron_ext.planning.bench.measure import peak_bytes
 from megatron_ext.planning.bench.table import choose
@@ -118,18 +118,19 @@ def test_a_micro_batch_never_waits_for_the_device(tmp_path, row_data):
     """On the meta device, reading any tensor's value raises."""
     everything = " ".join(f"objectives.{kind.name}=on" for kind in BUILT_IN)
     spec = JobSpec.of(Job(tmp_path, row_data, f"{everything} train.precision=bf16").recipe())
+    halves = [range(1), range(1, 4)]
     stage = spec.changed(parallel={"sequence": True}).build(
-        PipelineLayout(1, 2), LayerSplit(*[[range(1), range(1, 4)]] * 2), TensorGroup(0, 2)
+        PipelineLayout(1, 2), LayerSplit(halves, dict.fromkeys(spec.spec.encoders, halves)), TensorGroup(0, 2)
     )
     for unit in stage.units():
         unit.module.bfloat16()
-    hidden, rows, states = stage.received(2, torch.device("meta"))
+    hidden, rows, *states = stage.received(2, torch.device("meta"))
     with Recorder(
         load_hardware("h100"), PerformanceConfig(), lambda _: range(2)
     ):  # which answers what a step reads at its start
         stage.begin_step([(rows,)], 1, LossAccumulator())
-    stage((hidden.requires_grad_(), rows, states), 1).backward()
-    assert stage.teacher.model.layers and hidden.grad is not None
+    stage((hidden.requires_grad_(), rows, *states), 1).backward()
+    assert stage.encoders["teacher"].layers and hidden.grad is not None
 
 
 @given(st.integers(1, 4), st.booleans(), st.integers(0, 30), st.integers(0, 20), st.integers(0, 30))
@@ -137,9 +138,9 @@ def test_a_split_drops_no_layer_and_no_move_of_a_layer_would_lighten_the_busiest
     ranks, v_shaped, spare, losses, teacher
 ):
     pipeline = PipelineLayout(0, ranks, v_shaped)
-    cost = FlopCounts(pipeline.stages + spare, 3, losses, teacher, 1)
+    cost = FlopCounts(pipeline.stages + spare, 3, losses, {"teacher": Stack(teacher, 1), "twin": Stack(spare, 2)})
     split = cost.split(pipeline)
-    for ranges, layers in ((split.student, cost.layers), (split.teacher, teacher)):
+    for ranges, layers in zip([split.student, *split.encoders.values()], [cost.layers, teacher, spare], strict=True):
         assert [number for each in ranges for number in each] == list(range(layers))
     loads = cost.by_rank(split, pipeline)
     assert all(split.student) and sum(loads) == cost.total

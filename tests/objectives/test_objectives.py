@@ -20,10 +20,11 @@ from megatron_ext.jobs.recipes import load_recipe
 from megatron_ext.model.attention import AttentionContext
 from megatron_ext.model.initialize import initialize
 from megatron_ext.model.llama import Llama
-from megatron_ext.model.teacher import Teacher
+from megatron_ext.model.streams import EncoderModel
 from megatron_ext.monitoring.status import status_of
 from megatron_ext.objectives import Batch, Context, CrossEntropy, Objective, States, Term, ahead
 from megatron_ext.objectives.accumulator import LossAccumulator
+from megatron_ext.objectives.chosen import teacher_stream
 from megatron_ext.objectives.combined import Objectives
 from megatron_ext.objectives.registry import BUILT_IN, Registry
 from megatron_ext.parallel.layers import Embedding
@@ -115,12 +116,12 @@ def test_nextlats_gradient_reaches_its_start_and_its_tokens_and_nothing_else(ter
 
 @pytest.mark.parametrize("layer", [None, 1])
 def test_the_teachers_target_depends_on_x_t_plus_2_onwards_in_its_document_only(layer):
-    teacher = Teacher(CONFIG, TensorGroup(), layer)
+    teacher = EncoderModel(teacher_stream(CONFIG, layer), TensorGroup())
     initialize(teacher.model, 0, 0.3)
     lengths, t = [3, 8, 3], 5
 
     def target(tokens):
-        return ahead(teacher.advance(batch_of(lengths, tokens=tokens)), 2)[0, t]
+        return ahead(teacher.states(batch_of(lengths, tokens=tokens)), 2)[0, t]
 
     tokens = list(range(14))
     moved = [j for j in tokens if not target([*tokens[:j], 99, *tokens[j + 1 :]]).equal(target(tokens))]
@@ -205,7 +206,7 @@ def test_only_the_objectives_package_names_an_objective():
 def test_the_model_and_the_objectives_import_without_the_trainers_libraries():
     blocked = "deepspeed", "streaming", "transformers", "datasets", "tokenizers"
     script = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
-    script += "import megatron_ext.objectives.registry, megatron_ext.objectives.combined, megatron_ext.model.teacher"
+    script += "import megatron_ext.objectives.registry, megatron_ext.objectives.combined, megatron_ext.model.streams"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -11,7 +11,7 @@ from data_pipeline.errors import InputError
 from ...config.model import LlamaConfig
 from ...config.section import suggest
 from ...launch.devices import hardware
-from ...objectives.combined import ObjectiveSpecs
+from ...objectives.chosen import ObjectiveSpecs
 from ...objectives.ntp import NextToken
 from ...objectives.registry import Registry
 from .measure import best_seconds, floor_of, peak_bytes

@@ -15,10 +15,10 @@ from ...engine.spec import ModelSpec
 from ...engine.stage import Stage
 from ...model.attention import AttentionContext
 from ...model.batch import NO_LABEL, Batch, ahead
+from ...model.streams import width_of
 from ...objectives.accumulator import LossAccumulator
 from ...objectives.base import States
-from ...objectives.combined import ObjectiveSpecs
-from ...objectives.registry import reads_teacher
+from ...objectives.chosen import ObjectiveSpecs, given_streams, reads_teacher
 from ...parallel.mesh import Mesh
 from ...parallel.stages import FlopCounts, LayerSplit
 from ...parallel.tensor import TensorGroup
@@ -43,8 +43,8 @@ class Workload:
     @property
     def spec(self) -> ModelSpec:
         teacher = self.model if reads_teacher(self.chosen) else None
-        stored = not self.online_teacher
-        return ModelSpec(self.model, self.chosen, self.seq_len, self.precision, teacher=teacher, stored_states=stored)
+        given = given_streams(teacher, stored=not self.online_teacher)
+        return ModelSpec(self.model, self.chosen, self.seq_len, self.precision, given=given)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,15 +72,18 @@ class Workload:
         stage.begin_step([(self.batch().pack(),)], 1, LossAccumulator())
         return stage
 
-    def states(self) -> Tensor:
-        return torch.randn(self.rows, self.seq_len, self.model.dim, device=self.device, dtype=self.dtype)
+    def states(self, width: int | None = None) -> Tensor:
+        return torch.randn(self.rows, self.seq_len, width or self.model.dim, device=self.device, dtype=self.dtype)
 
     def loss_pass(self) -> Work:
         """Return work that runs the head and the objectives, forward and backward, from the last layer's states."""
-        stage, batch = self.build(PipelineLayout(), LayerSplit([range(0)], [range(0)])), self.batch()
+        no_layers = LayerSplit([range(0)], {name: [range(0)] for name in self.spec.encoders})
+        stage, batch = self.build(PipelineLayout(), no_layers), self.batch()
         trunk, final, embedding = inputs = [self.states().requires_grad_() for _ in range(3)]
-        documents = stage.documents[0][0]
-        extras = {"embedding": embedding, "teacher": self.states()}
+        documents, extras = stage.documents[0][0], {"embedding": embedding}
+        for name, stream in self.spec.streams.items():
+            inputs.append(self.states(width_of(stream, self.model)).requires_grad_(stream.trained))
+            extras[name] = inputs[-1]
         states = States(trunk, final, AttentionContext.of(batch.positions, self.model, documents), extras)
 
         def work() -> None:
@@ -95,15 +98,17 @@ class Workload:
         """Return work that runs a micro-batch forward and backward on one pipeline rank, by default the only one."""
         pipeline = pipeline or PipelineLayout()
         stage = self.build(pipeline, split or self.cost.split(pipeline))
-        micro_batch = self._micro_batch(pipeline.first)
-        inputs = micro_batch if pipeline.first else (self.states().requires_grad_(), *micro_batch)
-        upstream = None if pipeline.last else self.states()
+        micro_batch, (joined, _, *frozen) = self._micro_batch(), stage.received(self.rows, self.device)
+        frozen = [each.view(self.dtype).normal_().view(torch.uint8) for each in frozen]
+        inputs = micro_batch if pipeline.first else (joined.normal_().requires_grad_(), micro_batch[0], *frozen)
+        upstream = None if pipeline.last else torch.randn_like(joined)
 
         def work() -> None:
             stage.begin_step([micro_batch], 1, LossAccumulator())
             outputs = stage(inputs, pipeline.rank)
             (outputs if pipeline.last else outputs[0]).backward(upstream)
-            stage.zero_grad()
+            for module in (stage, *stage.encoders.values()):
+                module.zero_grad()
 
         return work
 
@@ -120,15 +125,14 @@ class Workload:
     def step(self) -> Iterator[Work]:
         """Yield work that takes one optimizer step through DeepSpeed, with clipping and AdamW."""
         engine = self.engine()
-        batches = [self._micro_batch(first_stage=True)] * self.micro_batches
+        batches = [self._micro_batch()] * self.micro_batches
         try:
             yield lambda: engine.train(batches, 1, LossAccumulator(), lr=1e-6)
         finally:
             engine.close()
 
-    def _micro_batch(self, first_stage: bool) -> tuple[Tensor, ...]:
-        carrying = reads_teacher(self.chosen) and not (first_stage and self.online_teacher)
-        return self.batch().pack(), *([self.states().view(torch.uint8)] if carrying else [])
+    def _micro_batch(self) -> tuple[Tensor, ...]:
+        return self.batch().pack(), *([self.states().view(torch.uint8)] if self.spec.stored_dim else [])
 
 
 @contextmanager
