@@ -47,7 +47,8 @@ def time_decoding(
 ) -> Decoding:
     """Time each decoder on each prompt. `prompts` holds (kind, text) pairs."""
     drafter = decoder.network.drafter
-    methods = {PEER: _transformers_method(decoder), PLAIN: _our_method(decoder, "none")}
+    methods = {} if decoder.network.predict else {PEER: _transformers_method(decoder)}  # which needs a plain Llama
+    methods[PLAIN] = _our_method(decoder, "none")
     if drafter is not None:
         lengths = sorted({min(length, drafter.longest_draft or length) for length in lengths})
         methods |= {f"draft {draft}": _our_method(decoder, draft) for draft in (*map(str, lengths), "auto")}

@@ -18,7 +18,7 @@ from data_pipeline.sentencepiece_models import MODEL_FILE
 from data_pipeline.testbeds import Testbed, testbed_of
 from data_pipeline.tokenizer import load_tokenizer
 
-from ..config.recipe import Prepare, Recipe
+from ..config.recipe import DEFAULT_VOCABULARY, Prepare, Recipe
 from ..monitoring.progress import say
 from ..runs.directory import RunDirectory
 
@@ -188,3 +188,24 @@ def with_prepared_data(recipe: Recipe) -> Recipe:
     for dataset in pending_data(recipe):
         dataset.make()
     return with_data_path(recipe)
+
+
+def data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:
+    """Return the vocabulary size, the row length and, if all the datasets are made, their rows."""
+    data = with_data_path(recipe).data
+    sources = [(each.path, each.prepare) for each in data.mixture.values()] or [(data.path or "", data.prepare)]
+    made = [
+        Dataset.open(path, data.cache).manifest
+        for path, prepare in sources
+        if (prepare is None if is_remote(path) else (Path(path) / MANIFEST).exists())
+    ]
+    if made:
+        rows = sum(manifest.splits["train"].rows for manifest in made) if len(made) == len(sources) else None
+        return made[0].tokenizer.vocab_size, made[0].seq_len, rows
+    if data.testbed:
+        return len(data.testbed.vocabulary), data.testbed.seq_len, None
+    if (prepare := next((prepare for _, prepare in sources if prepare), None)) is None:
+        raise InputError(f"data.path: {sources[0][0]} is no dataset yet; make it, or give --vocab-size and --seq-len")
+    if prepare.tokenizer and prepare.vocab_size == DEFAULT_VOCABULARY:
+        return load_tokenizer(prepare.tokenizer).vocab_size, prepare.seq_len, None
+    return prepare.vocab_size, prepare.seq_len, None

@@ -19,10 +19,11 @@ from ..runs.directory import RunDirectory
 from ..runs.identity import FREE_KEYS
 from ..runs.migrations import is_from_0_3, without_earlier_behaviour
 from ..training.run import Run
-from .datasets import Pending, pending_data, with_data_path
+from .datasets import Pending, data_sizes, pending_data, with_data_path
+from .equal_flops import steps_at_equal_flops
 from .job import check_before_data, plan_job
 from .recipes import from_tree, load_tree
-from .sweep import points_of
+from .sweep import EQUAL_FLOPS, points_of
 from .teacher import needs_teacher, teacher_recipe
 
 
@@ -63,10 +64,15 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
+            shortened = point.pop(EQUAL_FLOPS, False)
             recipe = fit(
                 from_tree(point, begun.get(_arm(label), old))
             )  # first: only this recipe knows the data's sizes
-            if path is not None and not changes.get("data", {}).keys() & set(ALTERNATIVES["data"]):
+            own_data = changes.get("data", {}).keys() & set(ALTERNATIVES["data"])
+            if shortened:
+                steps = steps_at_equal_flops(recipe, *data_sizes(recipe if own_data else base)[:2])
+                recipe = recipe.changed(train=dict.fromkeys(LENGTHS) | {"steps": steps})
+            if path is not None and not own_data:
                 recipe = recipe.changed(data={"path": path, "prepare": None, "testbed": None})
             check_before_data(recipe)
         except InputError as error:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -19,6 +19,7 @@ from ..objectives.registry import Registry
 
 MAX_RUNS = 10_000
 PLAIN = "ntp"  # the name for no objective
+EQUAL_FLOPS = "equal_flops"  # marks the changes of a run that is to be shortened
 Axis = list[tuple[str, Tree]]  # each value's part of a run's name, and its changes to the recipe
 
 
@@ -26,13 +27,16 @@ class Sweep(Section):
     objectives: Annotated[dict[str, Any], Field(min_length=1)] | None = None  # by name, changes to the recipe
     seeds: list[Count] = []
     unique_tokens: list[Size | None] = []
+    equal: Annotated[list[Literal["tokens", "flops"]], Field(min_length=1)] = [
+        "tokens"
+    ]  # what each arm has as NTP does
 
     @field_validator("objectives", mode="before")
     @classmethod
     def _named_by_their_objectives(cls, given: Any) -> Any:
         return dict.fromkeys(map(str, given)) if isinstance(given, list) else given
 
-    @field_validator("seeds", "unique_tokens")
+    @field_validator("seeds", "unique_tokens", "equal")
     @classmethod
     def _distinct(cls, values: list[Any]) -> list[Any]:
         if len(set(values)) < len(values):
@@ -52,20 +56,21 @@ def points_of(given: Any, base: Recipe) -> dict[str, Tree]:
     seeds: Axis = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
     settings = {key: _axis(key, values) for key, values in keys.items()}
     axes = [axis for axis in (variants, *settings.values(), budgets, seeds) if axis]
-    if not axes or prod(map(len, axes)) > MAX_RUNS:
+    if not axes or prod(map(len, axes)) * len(sweep.equal) > MAX_RUNS:
         raise InputError(f"sweep: it must make 1 to {MAX_RUNS:,} runs; list objectives, seeds, or a key's values")
     points, unused = dict[str, Tree](), set(settings)
     for arm, variant in variants or [("", {})]:
-        on = merge({"objectives": base.objectives}, variant)["objectives"]
+        merged = merge({"objectives": base.objectives}, variant)["objectives"]
+        added = {name for name, keys in merged.items() if keys is not None} - {PLAIN}
+        on = added and added | {PLAIN}  # NTP's weight means nothing where it is alone
         # An objective's key is swept only in the arms that have that objective.
-        ours = [
-            key
-            for key in settings
-            if not (variants and key.startswith("objectives.")) or on.get(key.split(".")[1]) is not None
-        ]
+        ours = [key for key in settings if not (variants and key.startswith("objectives.")) or key.split(".")[1] in on]
         unused -= set(ours)
-        ours = [key for key in ours if any(each is not None for each in on.values()) or not key.startswith("teacher.")]
-        its_axes: list[Axis] = [[(arm, variant)], *(settings[key] for key in ours), budgets, seeds]
+        ours = [key for key in ours if on or not key.startswith("teacher.")]
+        equal: Axis = [
+            (EQUAL_FLOPS, {EQUAL_FLOPS: True}) if each == "flops" else ("", {}) for each in sweep.equal if on
+        ]
+        its_axes: list[Axis] = [[(arm, variant)], *(settings[key] for key in ours), equal, budgets, seeds]
         for choice in product(*(axis for axis in its_axes if axis)):
             changes: Tree = {}
             for _, layer in choice:
@@ -125,9 +130,10 @@ def _variant(name: str, changes: Any, already_on: list[str], known: list[str]) -
     if changes and not named <= set(known):
         return changes
     exact, named = stem == name, named - {PLAIN}
-    switches = dict.fromkeys(already_on if exact or not named else ()) | dict.fromkeys(named, "")
+    off = [each for each in already_on if not named or (exact and each != PLAIN)]
+    switches = dict.fromkeys(off) | dict.fromkeys(named, "")
     changes = changes | {"objectives": switches | merge({}, changes.get("objectives") or {}, "objectives")}
-    on = {each for each, keys in changes["objectives"].items() if keys is not None}
+    on = {each for each, keys in changes["objectives"].items() if keys is not None} - {PLAIN}
     if not named <= on or (exact and on != named):
         raise InputError(f"{key}: its objectives would be {' + '.join(sorted(on)) or PLAIN}; rename it")
     return changes

@@ -2,28 +2,22 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from data_pipeline.errors import InputError
 from data_pipeline.hugging_face import ModelFolder
-from data_pipeline.load.dataset import Dataset
-from data_pipeline.load.storage import is_remote
-from data_pipeline.manifest import MANIFEST
-from data_pipeline.tokenizer import load_tokenizer
 
 from ..checkpoint.hugging_face import read_config
 from ..checkpoint.store import Checkpoint
 from ..config.checks import check_row_length
 from ..config.layout import PipelineLayout
 from ..config.model import LlamaConfig, TransformerConfig
-from ..config.recipe import DEFAULT_VOCABULARY, Recipe
+from ..config.recipe import Recipe
 from ..config.teacher import teacher_shape
 from ..engine.spec import ModelSpec
 from ..engine.stage import Stage
-from ..jobs.datasets import with_data_path
+from ..jobs.datasets import data_sizes
 from ..jobs.teacher import needs_teacher, teacher_path, teacher_recipe
 from ..kernels.vocabulary import CPU_CHUNK, GPU_CHUNK
 from ..parallel.stages import FlopCounts, LayerSplit
@@ -51,7 +45,7 @@ class JobSpec:
     ) -> "JobSpec":
         """Work out a recipe's sizes. `teacher` is the recipe of a teacher that another job is yet to train."""
         if not (vocab_size and seq_len):
-            found_vocabulary, found_length, rows = _data_sizes(recipe)
+            found_vocabulary, found_length, rows = data_sizes(recipe)
             vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
         if recipe.model.init_from:
             vocab_size = read_config(ModelFolder.locate(recipe.model.init_from)).vocab_size
@@ -142,27 +136,6 @@ class JobSpec:
     def micro_batches(self) -> int:
         """Return how many micro-batches each replica takes in a step."""
         return self.recipe.train.global_batch // (self.recipe.parallel.replicas * self.recipe.train.micro_batch)
-
-
-def _data_sizes(recipe: Recipe) -> tuple[int, int, int | None]:
-    """Return the vocabulary size, the row length and, if all the datasets are made, their rows."""
-    data = with_data_path(recipe).data
-    sources = [(each.path, each.prepare) for each in data.mixture.values()] or [(data.path or "", data.prepare)]
-    made = [
-        Dataset.open(path, data.cache).manifest
-        for path, prepare in sources
-        if (prepare is None if is_remote(path) else (Path(path) / MANIFEST).exists())
-    ]
-    if made:
-        rows = sum(manifest.splits["train"].rows for manifest in made) if len(made) == len(sources) else None
-        return made[0].tokenizer.vocab_size, made[0].seq_len, rows
-    if data.testbed:
-        return len(data.testbed.vocabulary), data.testbed.seq_len, None
-    if (prepare := next((prepare for _, prepare in sources if prepare), None)) is None:
-        raise InputError(f"data.path: {sources[0][0]} is no dataset yet; make it, or give --vocab-size and --seq-len")
-    if prepare.tokenizer and prepare.vocab_size == DEFAULT_VOCABULARY:
-        return load_tokenizer(prepare.tokenizer).vocab_size, prepare.seq_len, None
-    return prepare.vocab_size, prepare.seq_len, None
 
 
 def _teacher_shape(recipe: Recipe) -> TransformerConfig:

@@ -151,7 +151,7 @@ def test_the_flop_convention_counts_the_products_that_are_done():
     def in_place(_, left, right, **__):
         return 2 * left[0] * left[1] * right[1]
 
-    for names in ("ntp", "nextlat", "fsp_bow", "fsp_revlm", "ds_mtp", "jtp"):
+    for names in ("ntp", "nextlat", "fsp_bow", "fsp_revlm", "ds_mtp", "jtp", "bst", "soft_mtp", "top", "nitp"):
         workload = replace(SMALL, chosen=choose(names, 2))
         work = workload.stage()
         with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place}) as counter:

@@ -33,7 +33,7 @@ from megatron_ext.objectives import Context, States, Term
 from megatron_ext.objectives.nextlat import NextLat
 from megatron_ext.parallel.tensor import TensorGroup
 
-DRAFTERS = ("nextlat", "mtp", "ds_mtp", "jtp")
+DRAFTERS = ("nextlat", "mtp", "ds_mtp", "jtp", "soft_mtp")
 PROMPTS = ["the model reads every row of", "a", "", "future 🙂 token"]
 
 

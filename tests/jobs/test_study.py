@@ -14,6 +14,7 @@ from megatron_ext.config.merging import shipped
 from megatron_ext.jobs.recipes import load_recipe
 from megatron_ext.jobs.study import load_study
 from megatron_ext.launch.world import fit_to_world
+from megatron_ext.planning.job_spec import JobSpec
 
 
 def runs_of(job):
@@ -97,8 +98,9 @@ def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
     found = {
         (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
     }
-    found -= {(1, 750)} if name.startswith("path-star-small") else set()
-    assert found <= ({(0.25, 500), (0.1, 500)} if re.match(r"quickstart|[38]b-nextlat", name) else {(1, 0)})
+    found -= {(1, 750), (1, 250)} if re.match("path-star-small|objectives-path-star", name) else set()
+    ours = re.match(r"quickstart|[38]b-nextlat|objectives-|chain-|8b-chain", name)
+    assert found <= ({(0.25, 500), (0.1, 500)} if ours else {(1, 0)})
 
 
 def test_an_arm_has_the_objectives_that_its_name_says(tmp_path, text_data):
@@ -109,6 +111,19 @@ def test_an_arm_has_the_objectives_that_its_name_says(tmp_path, text_data):
     assert arms("ntp.seed=1", "ntp-fast.seed=1", "mtp.seed=1", "slow.seed=1") == [[], [], ["mtp"], ["jtp"]]
     with pytest.raises(InputError, match="its objectives would be mtp; rename it"):
         arms("ntp.objectives.mtp=on")
+
+
+def test_at_equal_flops_each_arm_with_its_teacher_costs_what_ntp_does(tmp_path, text_data):
+    sweep = "sweep.objectives=[ntp,bst,fsp_revlm] sweep.equal=[tokens,flops] train.steps=1000 teacher.model.dim=16"
+    runs = runs_of(Job(tmp_path, text_data, sweep))
+
+    def flops(*recipes):
+        return sum((job := JobSpec.of(each, recipes[1])).cost.total * job.tokens for each in recipes if each)
+
+    costs = {Path(run.run_dir).name: flops(run, teacher) for run, teacher in runs if not run.data.reverse}
+    assert list(costs) == ["ntp", "bst", "bst-equal_flops", "fsp_revlm", "fsp_revlm-equal_flops"]
+    for arm in ("bst", "fsp_revlm"):
+        assert costs[f"{arm}-equal_flops"] == pytest.approx(costs["ntp"], rel=0.01) and costs[arm] > 1.5 * costs["ntp"]
 
 
 def test_any_key_can_be_swept_and_an_objectives_only_where_it_is_on(tmp_path, text_data):

@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,6 +25,7 @@ from megatron_ext.model.streams import EncoderModel
 from megatron_ext.monitoring.status import status_of
 from megatron_ext.objectives import Batch, Context, CrossEntropy, Objective, States, Term, ahead
 from megatron_ext.objectives.accumulator import LossAccumulator
+from megatron_ext.objectives.bst import BeliefState
 from megatron_ext.objectives.chosen import teacher_stream
 from megatron_ext.objectives.combined import Objectives
 from megatron_ext.objectives.registry import BUILT_IN, Registry
@@ -63,13 +65,14 @@ def test_which_positions_count_written_out_in_full(counts):
         ("nextlat", "kl", 2): two_ahead,
         ("fsp_revlm", "", 1): "0 00 100 1111100 001100 00",
         ("fsp_bow", "", 1): "0 00 100 3332100 002100 00",
-        **{(name, "", 1): one_ahead for name in ("mtp", "ds_mtp", "jtp", "mtp_skip")},
-        **{(name, "", 2): two_ahead for name in ("mtp", "ds_mtp", "jtp")},
+        **{(name, "", 1): one_ahead for name in ("mtp", "ds_mtp", "jtp", "mtp_skip", "soft_mtp")},
+        **{(name, "", 1): "0 10 110 1111110 001110 00" for name in ("top", "nitp")},
+        **{(name, "", 2): two_ahead for name in ("mtp", "ds_mtp", "jtp", "soft_mtp")},
     }
-    settings = {"fsp_revlm": {}, "fsp_bow": {"tau": 4}, "mtp_skip": {"tau": 2}}
+    settings = {"fsp_revlm": {}, "fsp_bow": {"tau": 4}, "mtp_skip": {"tau": 2}, "top": {}, "nitp": {}}
     found = {
         (kind.name, *term): "".join(map(str, mask[0].long().tolist()))
-        for kind in BUILT_IN
+        for kind in set(BUILT_IN) - {BeliefState}  # which counts pairs
         for term, mask in make(kind.name, counts, **settings.get(kind.name, {"horizon": 2})).counts(batch).items()
     }
     assert found == {key: digits.replace(" ", "") for key, digits in table.items()}
@@ -86,6 +89,34 @@ def test_masks_and_flips_follow_the_documents(lengths, padding, distance):
     assert batch.remaining()[0].tolist() == [owner[t + 1 :].count(d) for t, d in enumerate(owner)]
     backwards = batch_of([1] * padding + lengths[::-1], tokens=batch.tokens[0].flip(0).tolist())
     assert batch.flipped().pack().equal(backwards.pack())
+
+
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(0, 4)), min_size=1, max_size=4), st.integers(1, 3), st.data())
+def test_bst_takes_distinct_pairs_up_to_its_cap_and_all_that_end_a_document(documents, min_gap, data):
+    lengths, prompts = [length for length, _ in documents], [min(each) for each in documents]
+    starts, cap = np.cumsum([0, *lengths]).tolist(), data.draw(st.sampled_from([1, 1.5, 2, 8]))
+    every = {
+        (start + i, start + j): j == length - 1
+        for start, length, prompt in zip(starts, lengths, prompts, strict=False)
+        for i in range(max(0, prompt - 1), length)
+        for j in range(i + min_gap, length)
+    }
+    batch, bst = batch_of(lengths, prompts, padding=1), make("bst", pairs=cap, min_gap=min_gap)
+    rows = torch.cat([batch.flipped().pack(), batch.pack()])
+    i, j, used = (each[1] for each in bst.pairs(Batch.unpack(rows)))
+    taken = list(zip(i[used].tolist(), j[used].tolist(), strict=True))
+    assert len(set(taken)) == len(taken) == min(len(every), int(cap * (sum(lengths) + 1)))
+    assert {pair for pair, ends in every.items() if ends} <= set(taken) <= set(every)
+    assert all(alone[0].equal(each) for alone, each in zip(bst.pairs(batch), (i, j, used), strict=True))
+
+
+def test_over_the_steps_bst_draws_every_inner_pair_equally_often():
+    bst, rows, drawn = make("bst", pairs=2), batch_of([12, 4]).pack(), Counter()
+    for step in range(1500):
+        i, j, _ = bst.pairs(Batch.unpack(rows, step))
+        drawn.update(zip(i[0].tolist(), j[0].tolist(), strict=True))
+    inner = [count / 1500 for (_, j), count in drawn.items() if j not in (11, 15)]
+    assert inner == pytest.approx([(32 - 14) / 58] * 58, abs=0.05)
 
 
 def test_a_row_can_bring_its_own_labels():
@@ -117,7 +148,7 @@ def test_nextlats_gradient_reaches_its_start_and_its_tokens_and_nothing_else(ter
 @pytest.mark.parametrize("layer", [None, 1])
 def test_the_teachers_target_depends_on_x_t_plus_2_onwards_in_its_document_only(layer):
     teacher = EncoderModel(teacher_stream(CONFIG, layer), TensorGroup())
-    initialize(teacher.model, 0, 0.3)
+    initialize(teacher, 0, 0.3)
     lengths, t = [3, 8, 3], 5
 
     def target(tokens):
@@ -198,7 +229,9 @@ def test_a_prediction_counted_where_there_is_no_label_is_refused():
 
 
 def test_only_the_objectives_package_names_an_objective():
-    names = re.compile("|".join(kind.name for kind in BUILT_IN), re.IGNORECASE)
+    # Two names are too short to look for inside other words, and one of those is English.
+    short = {"top": r"\"top\"|objectives\.top\b|TokenOrder", "bst": r"\bbst\b"}
+    names = re.compile("|".join(short.get(kind.name, kind.name) for kind in BUILT_IN), re.IGNORECASE)
     sources = [file for file in (TESTS.parent / "megatron_ext").rglob("*.py") if file.parent.name != "objectives"]
     assert len(sources) > 30 and [file for file in sources if names.search(file.read_text())] == []
 

@@ -145,11 +145,13 @@ def test_muon_adds_little_to_the_8b_step(estimator):
     assert estimator(muon).seconds["optimizer"] == pytest.approx(rehearsal.seconds()["optimizer"], rel=0.3)
 
 
-@pytest.mark.parametrize("keys", ["pp=2", "pp=2 schedule=dualpipev", "zero=3"])
-def test_the_ranks_of_a_group_issue_the_same_collectives_and_the_planner_agrees(estimator, keys):
+@pytest.mark.parametrize(
+    ("name", "keys"), [(STUDENT, "pp=2"), (STUDENT, "pp=2 schedule=dualpipev"), (STUDENT, "zero=3"), ("8b-bst", "pp=2")]
+)
+def test_the_ranks_of_a_group_issue_the_same_collectives_and_the_planner_agrees(estimator, name, keys):
     """At the 8B student's width. Ranks 0 to 3 are a replica or two, and the last is on another node."""
     settings = [f"parallel.{key}" for key in f"dp=4 tp=2 {keys}".split()] + ["model.layers=4", "train.global_batch=16"]
-    spec = JobSpec.of(load_recipe(STUDENT, settings))
+    spec = JobSpec.of(load_recipe(name, settings))
     layout = spec.recipe.parallel
     traces = [trace_rank(spec, H100, rank) for rank in (0, 1, 2, 4 * layout.pp)[: 4 if layout.pp > 1 else 3]]
     calls = defaultdict(lambda: defaultdict(list))

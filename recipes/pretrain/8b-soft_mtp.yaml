@@ -1,0 +1,4 @@
+# Soft MTP, with three heads.
+extends: 8b-ntp
+objectives:
+  soft_mtp: {backbone_weight: 1, backbone_warmup: 0}
