@@ -16,7 +16,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from .errors import InputError
 from .hugging_face import TOKENIZER_FILES, ModelFolder, saved_tokenizer
-from .manifest import TokenizerInfo
+from .manifest import TOKENIZER, TokenizerInfo
 from .sentencepiece_models import MODEL_FILE, convert
 
 PROBE = "  def f():\r\n\treturn 'ﬁ É e\u0301 \u212b'  # 日本語 🙂 \n\n"
@@ -144,17 +144,26 @@ def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Load a tokenizer from a folder, a sentencepiece model file, or a name on the Hugging Face hub."""
+    """Load a tokenizer from a folder, a run, a sentencepiece model file, or a name on the Hugging Face hub."""
+    return Tokenizer(*convert(path)) if (path := locate_tokenizer(name)).is_file() else Tokenizer.from_saved(path)
+
+
+def locate_tokenizer(name: str) -> Path:
+    """Return its folder in Hugging Face's format, or else its sentencepiece model file."""
     path, (backend_file, config_file) = Path(name).expanduser(), TOKENIZER_FILES
     if path.is_file() and path.name != backend_file:
-        return Tokenizer(*convert(path))
+        return path
+    # A run's export also has its chat template, and a checkpoint from before 0.4 leaves the tokenizer to its run.
+    inside = [path / "hf", path / TOKENIZER, *[path.parent.parent / TOKENIZER] * (path / "checkpoint.json").exists()]
+    if not (path / backend_file).exists():
+        path = next((each for each in inside if (each / backend_file).exists()), path)
     if not path.exists() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise InputError(f"tokenizer {name}: no such file or folder; make one with `foresight data tokenizer`")
-    path = path.parent if path.is_file() else ModelFolder.locate(name).path
+    path = path.parent if path.is_file() else path if path.is_dir() else ModelFolder.locate(name).path
     if (path / MODEL_FILE).is_file() and not (path / backend_file).is_file():
-        return Tokenizer(*convert(path / MODEL_FILE))
+        return path / MODEL_FILE
     if (path / backend_file).is_file() and not any((path / each).is_file() for each in (config_file, "config.json")):
         raise InputError(
             f"tokenizer {name}: {config_file}, which names BOS and EOS, is missing; copy it beside {backend_file}"
         )
-    return Tokenizer.from_saved(path)
+    return path

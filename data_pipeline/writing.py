@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from .atomic import new_folder, write_file
+from .chat import CHAT
 from .errors import InputError
 from .manifest import FREQUENCIES, MANIFEST, SPLITS, TOKENIZER, Frequencies, Manifest, SplitCounts, checksum
 from .mds import write_index, write_shard
@@ -54,6 +55,8 @@ def write_manifest(
     checksums = {name: checksum((out / name).read_bytes()) for name in names}
     info = tokenizer.info(tokenizer_name)
     manifest = Manifest(tokenizer=info, seq_len=seq_len, rows_per_shard=shard_rows, splits=splits, checksums=checksums)
+    if CHAT in files:
+        manifest.document = f"a conversation, by the template in {CHAT}"
     write_file(out / MANIFEST, manifest.model_dump_json(indent=2).encode())
     return manifest
 

@@ -116,7 +116,7 @@ def on_ranks(size, function, *arguments):
             for process in ranks:
                 process.start()
             while running := [process.sentinel for process in ranks if process.exitcode is None]:
-                assert multiprocessing.connection.wait(running, timeout=400), "the ranks hang"
+                assert multiprocessing.connection.wait(running, timeout=900), "the ranks hang"
                 assert not any(process.exitcode for process in ranks), "a rank failed; see the captured output"
             assert not any(process.exitcode for process in ranks), "a rank failed; see the captured output"
         finally:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..chat import CHAT, ChatTemplate
 from ..errors import InputError
 from ..hugging_face import TOKENIZER_FILES
 from ..manifest import FREQUENCIES, MANIFEST, SPLITS, TOKENIZER, Frequencies, Manifest, checksum, damaged
@@ -59,6 +60,9 @@ class Dataset:
                 (Path(folder) / name).write_bytes(self.read(f"{TOKENIZER}/{name}"))
             return Tokenizer.from_saved(Path(folder))
 
+    def chat_template(self) -> ChatTemplate | None:
+        return ChatTemplate.model_validate_json(self.read(CHAT)) if CHAT in self.manifest.checksums else None
+
     def check(self) -> None:
         """Raise if the dataset is damaged. Remote shards are checked later, as they are downloaded."""
         manifest = self.manifest
@@ -81,6 +85,9 @@ class Dataset:
         for number in range(self.manifest.splits[split].rows):
             row = Row(**shards[number])
             pieces = row.documents()
+            if CHAT in self.manifest.checksums:  # each is whole, and is shown as its template gave it
+                yield from (tokenizer.decode(piece.tolist()) for piece in pieces)
+                continue
             for index, piece in enumerate(pieces, 1):
                 ids += piece.tolist()
                 ended = len(ids) > 1 and ids[-1] == tokenizer.eos

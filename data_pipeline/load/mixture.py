@@ -1,14 +1,15 @@
 """Describes one run's data: its datasets, the subset of each that it may use, and how much it has used."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ..chat import ChatTemplate
 from ..errors import InputError
 from .dataset import Dataset
-from .order import Order, Ranges, Subset
+from .order import Order, Ranges, Stretch, Subset
 
 WeightedDatasets = Mapping[str, tuple[Dataset, float]]  # maps each source's name to its dataset and weight
 
@@ -72,8 +73,24 @@ class Mixture:
         shares = np.array([source.share / each.sum() for source, each in zip(self.sources, counts, strict=True)])
         return np.argsort(-(shares @ np.stack(counts)), kind="stable")[:count].tolist()
 
-    def order(self, global_batch: int, seed: int, skipped: Ranges = ()) -> Order:
-        return Order([s.train for s in self.sources], [s.share for s in self.sources], global_batch, seed, skipped)
+    @property
+    def keys(self) -> list[str]:
+        return source_keys([source.dataset.manifest.id for source in self.sources])
+
+    @property
+    def shares(self) -> list[float]:
+        return [source.share for source in self.sources]
+
+    def order(self, global_batch: int, seed: int, skipped: Ranges = (), earlier: Sequence[Stretch] = ()) -> Order:
+        subsets = [source.train for source in self.sources]
+        return Order(subsets, self.shares, global_batch, seed, skipped, earlier, self.keys)
+
+    def chat_template(self) -> ChatTemplate | None:
+        """Return the template of the sources that hold chats."""
+        found = {each.dataset.location: chat for each in self.sources if (chat := each.dataset.chat_template())}
+        if len({each.template for each in found.values()}) > 1:
+            raise InputError(f"the chats in {' and '.join(found)} have different templates; prepare them with one")
+        return next(iter(found.values()), None)
 
     def usage(self, order: Order, steps: int) -> dict[str, Usage]:
         """Return each source's usage after `steps` steps. Tokens count whole rows, less a whole dataset's padding."""
@@ -84,6 +101,11 @@ class Mixture:
             unique = counts.tokens if distinct == counts.rows else distinct * self.seq_len
             usage[source.name] = Usage(drawn * self.seq_len, unique, drawn / len(source.train))
         return usage
+
+
+def source_keys(ids: list[str]) -> list[str]:
+    """Name each source by its dataset's id, so that a branch knows it under any name. One may be there twice."""
+    return [f"{each}.{ids[:number].count(each)}" for number, each in enumerate(ids)]
 
 
 def _check_compatible(dataset: Dataset, first: Dataset) -> None:

@@ -6,7 +6,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -16,6 +16,7 @@ from typing import Any, Literal, TextIO
 from .. import compression
 from ..compression import UNREADABLE, open_text
 from ..errors import InputError
+from .conversations import chat_columns, conversation_of
 
 MAX_DOCUMENT = 50_000_000  # characters; War and Peace has 3.2 million
 MAX_LINE = 7 * MAX_DOCUMENT  # JSON may spell a character as six, and a line holds other columns too
@@ -34,6 +35,15 @@ class ReadOptions:
     format: str | None = None  # by default, it is inferred from each file
     hub_config: str | None = None
     hub_split: str = "train"
+    chat: bool = False  # then each record is a conversation
+
+    def columns(self, found: Sequence[str], where: str) -> list[str]:
+        """Choose what to read of a table's columns."""
+        if self.chat:
+            return chat_columns(found, where)
+        if self.column not in found:
+            raise _no_column(where, self.column, list(found))
+        return [self.column]
 
 
 def with_escapes(text: str) -> str:
@@ -59,7 +69,7 @@ def format_of(path: Path, options: ReadOptions) -> str:
     with suppress(ValueError, RecursionError, *UNREADABLE), open_text(path) as file:
         if OBJECT.match(start := file.read(SNIFFED).lstrip()):
             first, _, rest = (start + file.readline(MAX_LINE)).partition("\n")
-            if options.column in json.loads(first) or OBJECT.match(rest + file.read(SNIFFED)):
+            if options.column in json.loads(first) or options.chat or OBJECT.match(rest + file.read(SNIFFED)):
                 return "jsonl"
     return kind
 
@@ -74,9 +84,12 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[str]:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def text_of(record: Any, column: str, where: str) -> str:
+def text_of(record: Any, options: ReadOptions, where: str) -> str:
+    column = "messages" if options.chat else options.column
     if not isinstance(record, dict):
         raise InputError(f'{where}: expected an object such as {{"{column}": "..."}}, not a {type(record).__name__}')
+    if options.chat:
+        return _checked(conversation_of(record, where), where)
     if column not in record:
         raise _no_column(where, column, list(record))
     text = record[column]
@@ -88,7 +101,8 @@ def text_of(record: Any, column: str, where: str) -> str:
 
 
 def _no_column(where: str, column: str, found: list[str]) -> InputError:
-    return InputError(f"{where}: no column {column!r}, only {str(found)[:200]}; choose one with --text-column")
+    advice = "for chats, add --chat" if {"messages", "completion"} & set(found) else "choose one with --text-column"
+    return InputError(f"{where}: no column {column!r}, only {str(found)[:200]}; {advice}")
 
 
 def _too_long(where: str) -> InputError:
@@ -111,6 +125,8 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def _read_text(path: Path, options: ReadOptions) -> Iterator[str]:
+    if options.chat:
+        raise InputError(f"{path} is read as plain text, which holds no chats; set --format")
     if options.column != ReadOptions.column:
         raise InputError(f"{path} is read as plain text, which has no column {options.column!r}; set --format")
     with open_text(path) as file:
@@ -143,7 +159,7 @@ def _read_jsonl(path: Path, options: ReadOptions) -> Iterator[str]:
                 cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
                 cause = "it starts an array" if line.startswith("[") else cause
                 raise InputError(f"{where}: not valid JSON ({cause}); each line must hold one object") from None
-            yield text_of(record, options.column, where)
+            yield text_of(record, options, where)
 
 
 def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
@@ -159,23 +175,22 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[str]:
             header = next(([name.strip() for name in cells] for cells in table if "".join(cells).strip()), None)
             if header is None:
                 return
-            if options.column not in header:
-                if len(header) == 1:
-                    raise InputError(
-                        f"{path}: the first row, {header[0][:100]!r}, is no header with a column {options.column!r}; "
-                        "remove any rows above the header, or set --text-column or --format (tsv, csv-semicolon)"
-                    )
-                raise _no_column(str(path), options.column, header)
-            if header.count(options.column) > 1:
-                raise InputError(f"{path}: more than one column is named {options.column!r}; rename the others")
-            column = header.index(options.column)
+            if options.column not in header and len(header) == 1 and not options.chat:
+                raise InputError(
+                    f"{path}: the first row, {header[0][:100]!r}, is no header with a column {options.column!r}; "
+                    "remove any rows above the header, or set --text-column or --format (tsv, csv-semicolon)"
+                )
+            columns = {name: header.index(name) for name in options.columns(header, str(path))}
+            for name in (name for name in columns if header.count(name) > 1):
+                raise InputError(f"{path}: more than one column is named {name!r}; rename the others")
             for cells in table:
                 if not "".join(cells).strip():
                     yield from [""] if any(cells) or len(cells) == len(header) else []
-                elif len(cells) <= column or len(cells) > len(header):
+                elif len(cells) <= max(columns.values()) or len(cells) > len(header):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}; is a quote missing?")
                 else:
-                    yield cells[column]
+                    record = {name: cells[column] for name, column in columns.items()}
+                    yield text_of(record, options, f"{path}, line {table.line_num}")
         except csv.Error as error:
             advice = "; if its quotes are plain text, use --format tsv-plain" * (kind == "tsv")
             raise InputError(f"{path}, line {table.line_num}: {error}{advice}") from None
@@ -186,19 +201,18 @@ def _read_columns(path: Path, options: ReadOptions) -> Iterator[str]:
 
     kind = format_of(path, options)
     try:
-        batches = _parquet_batches(path, options.column) if kind == "parquet" else _arrow_batches(path)
-        texts = (text for batch in batches for text in _cells(batch, path, options.column))
-        for number, text in enumerate(texts, 1):
-            yield text_of({options.column: text}, options.column, f"{path}, row {number}")
+        batches = _parquet_batches(path, options) if kind == "parquet" else _arrow_batches(path)
+        for number, record in enumerate((each for batch in batches for each in _records(batch, path, options)), 1):
+            yield text_of(record, options, f"{path}, row {number}")
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a valid {kind.title()} file: {error}") from None
 
 
-def _parquet_batches(path: Path, column: str) -> Iterator[Any]:
+def _parquet_batches(path: Path, options: ReadOptions) -> Iterator[Any]:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield from file.iter_batches(batch_size=256, columns=[column] if column in file.schema_arrow.names else None)
+        yield from file.iter_batches(batch_size=256, columns=options.columns(file.schema_arrow.names, str(path)))
 
 
 def _arrow_batches(path: Path) -> Iterator[Any]:
@@ -209,9 +223,12 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
         yield from pyarrow.ipc.open_stream(file)
 
 
-def _cells(batch: Any, path: Path, column: str) -> list[Any]:
-    if column not in batch.schema.names:
-        raise _no_column(str(path), column, batch.schema.names)
+def _records(batch: Any, path: Path, options: ReadOptions) -> Iterator[dict[str, Any]]:
+    names = options.columns(batch.schema.names, str(path))
+    return (dict(zip(names, row, strict=True)) for row in zip(*(_cells(batch, name) for name in names), strict=True))
+
+
+def _cells(batch: Any, column: str) -> list[Any]:
     try:
         return list(batch[column].to_pylist())
     except UnicodeDecodeError:

@@ -1,5 +1,6 @@
 """Runs the first pass of `data prepare`: writes one unit of a source to disk as tokens, resumable at any point."""
 
+import json
 import operator
 import os
 import struct
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import tokenizers
 import xxhash
 from numpy.typing import NDArray
 
 from ..atomic import sync, write_file
+from ..chat import CHAT, ChatTemplate, matching_special_tokens
 from ..manifest import SPLITS
 from ..rows import Ints
 from ..tokenizer import Tokenizer
@@ -23,14 +26,16 @@ from .formats import mended
 BATCH_CHARACTERS = 1 << 18
 SAVE_SECONDS = 5
 KINDS = ("tokens", "ends", "hashes")  # the files of each split
+SCORED = 1 << 31  # marks the assistant's tokens in a chat, until it is packed
+FLAWS = ("surrogates", "altered", "too long", "unscored")  # the last two kinds of document are left out
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Holds a batch of tokenized documents, each as BOS text EOS."""
+    """Holds a batch of tokenized documents, each as BOS text EOS or as its chat template gives it."""
 
     read: int  # how many documents were read, including empty ones
-    flawed: tuple[int, int]  # how many held half of a surrogate pair, and how many the tokenizer alters
+    flawed: tuple[int, ...]  # how many have each of FLAWS
     tokens: dict[str, Ints]  # each split's documents, concatenated
     lengths: dict[str, Ints]
     hashes: dict[str, list[int]]  # of each document's text
@@ -53,6 +58,7 @@ def batches(documents: Iterable[str]) -> Iterator[list[str]]:
 
 def count_tokens(tokens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     """Return the distinct ids in some documents, and [2, ids]: how often each occurs, and in how many of them."""
+    tokens = tokens.astype(np.int64) & SCORED - 1
     pairs = np.unique(np.repeat(np.arange(len(lengths)), lengths) << 32 | tokens)
     counts = np.stack([np.bincount(tokens), np.bincount(pairs & 0xFFFFFFFF)])
     ids = np.flatnonzero(counts[0])
@@ -62,24 +68,53 @@ def count_tokens(tokens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
 _load_tokenizer_once = cache(Tokenizer.from_saved)
 
 
+@cache
+def _load_template_once(folder: Path) -> tuple[ChatTemplate, tokenizers.Tokenizer]:
+    backend = matching_special_tokens(_load_tokenizer_once(folder).backend)
+    return ChatTemplate.model_validate_json((folder / CHAT).read_bytes()), backend
+
+
 def encode(tokenizer_folder: Path, dtype: str, val_fraction: float, texts: list[str]) -> Encoded:
     """Tokenize a batch of texts and count its tokens. This runs in a worker process."""
     tokenizer = _load_tokenizer_once(tokenizer_folder)
     given = [text for text in texts if text]
     encoded = tokenizer.encode(kept := list(map(mended, given)))
-    flawed = sum(map(operator.ne, given, kept)), 0 if tokenizer.lossless else tokenizer.altered(kept, encoded)
+    flawed = sum(map(operator.ne, given, kept)), 0 if tokenizer.lossless else tokenizer.altered(kept, encoded), 0, 0
+    # `struct.pack` is the quickest way to turn Python integers into an array.
+    packed = [struct.pack(f"{len(ids) + 2}I", tokenizer.bos, *ids, tokenizer.eos) for ids in encoded]
+    return _split(len(texts), flawed, zip(kept, packed, strict=True), dtype, val_fraction)
+
+
+def encode_chats(tokenizer_folder: Path, seq_len: int, val_fraction: float, texts: list[str]) -> Encoded:
+    """Do the same for conversations, leaving out those that do not fit in a row or have nothing to score."""
+    (template, backend), kept = _load_template_once(tokenizer_folder), []
+    surrogates = altered = too_long = unscored = 0
+    for given in filter(None, texts):
+        ids, scored, rendered = template.encode(backend, *json.loads(text := mended(given)))
+        if len(ids) > seq_len:
+            too_long += 1
+        elif not scored[1:].any():
+            unscored += 1
+        else:
+            surrogates += text != given
+            altered += backend.decode(ids, skip_special_tokens=False) != rendered
+            kept.append((text, (np.array(ids) + scored * SCORED).astype(np.uint32).tobytes()))
+    return _split(len(texts), (surrogates, altered, too_long, unscored), kept, "uint32", val_fraction)
+
+
+def _split(
+    read: int, flawed: tuple[int, ...], kept: Iterable[tuple[str, bytes]], dtype: str, val_fraction: float
+) -> Encoded:
     documents: dict[str, list[bytes]] = {split: [] for split in SPLITS}
     hashes: dict[str, list[int]] = {split: [] for split in SPLITS}
-    for text, text_ids in zip(kept, encoded, strict=True):
-        # `struct.pack` is the quickest way to turn Python integers into an array.
-        packed = struct.pack(f"{len(text_ids) + 2}I", tokenizer.bos, *text_ids, tokenizer.eos)
+    for text, packed in kept:
         # By the text's hash, so that copies of a document land in one split.
         split = "val" if (digest := xxhash.xxh64_intdigest(text.encode())) < val_fraction * 2**64 else "train"
         documents[split].append(packed)
         hashes[split].append(digest)
     tokens = {split: np.frombuffer(b"".join(each), np.uint32).astype(dtype) for split, each in documents.items()}
     lengths: dict[str, Ints] = {split: np.fromiter(map(len, each), np.int64) // 4 for split, each in documents.items()}
-    return Encoded(len(texts), flawed, tokens, lengths, hashes, *count_tokens(tokens["train"], lengths["train"]))
+    return Encoded(read, flawed, tokens, lengths, hashes, *count_tokens(tokens["train"], lengths["train"]))
 
 
 @dataclass(frozen=True)
@@ -113,7 +148,7 @@ class Part:
         self.dtype = dtype
         self.read = 0
         self.finished = False
-        self.flawed: NDArray[np.int64] = np.zeros(2, np.int64)
+        self.flawed: NDArray[np.int64] = np.zeros(len(FLAWS), np.int64)
         self.sizes: NDArray[np.int64] = np.zeros((len(SPLITS), 2), np.int64)  # tokens and documents of each split
         self.counts: NDArray[np.int64] = np.zeros((2, vocab_size), np.int64)
         if (folder / "progress").exists():
@@ -123,7 +158,7 @@ class Part:
 
     @property
     def empty_documents(self) -> int:
-        return self.read - int(self.sizes[:, 1].sum())
+        return self.read - int(self.sizes[:, 1].sum() + self.flawed[2:].sum())
 
     def stream(self, split: str) -> Stream:
         tokens, documents = self.sizes[SPLITS.index(split)].tolist()

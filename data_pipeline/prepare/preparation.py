@@ -10,8 +10,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Never
 
@@ -21,18 +21,19 @@ from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from ..atomic import write_file
+from ..chat import CHAT, ChatTemplate
 from ..errors import InputError
 from ..locks import locked
 from ..manifest import FORMAT, MANIFEST, SPLITS, Frequencies, Manifest, SplitCounts, checksum
 from ..mds import is_written, write_index
 from ..processes import cores, ordered_map, worker_pool
-from ..rows import Ints, pack
 from ..tokenizer import load_tokenizer
-from ..writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest, write_rows
+from ..writing import SHARD_BYTES, rows_per_shard, token_dtype, write_manifest
 from .duplicates import find_repeats, without
 from .formats import ReadOptions
 from .origin import Origin, SourceFile
-from .parts import KINDS, Part, Stream, batches, encode
+from .packing import Shard, chat_shards, text_shards
+from .parts import FLAWS, KINDS, Part, Stream, batches, encode, encode_chats
 from .sources import FileUnit, describe, find_units
 
 WORK = "unfinished"
@@ -40,7 +41,6 @@ REVISIONS = "revisions.json"
 PLAN = "foresight-plan"  # marks the work folder as ours, and names all the parts that the ranks were given
 FILES, SOURCE_FILES = "files.json", TypeAdapter(list[SourceFile])
 MAX_SEQ_LEN = 1 << 24
-READ_TOKENS = 1 << 20
 
 
 class Preparation:
@@ -69,6 +69,8 @@ class Preparation:
         if not (out / WORK / PLAN).exists() and (out.is_file() or any(path != out / WORK for path in out.rglob("*"))):
             raise InputError(f"{out} already exists and is not empty; remove it or choose another folder")
         options = options or ReadOptions()
+        if options.chat and (options.column != ReadOptions.column or options.separator):
+            raise InputError("a chat has its own columns, and takes neither a text column nor a separator")
         self.sources, self.options, self.dedup = list(sources), options, dedup
         # All ranks must read one revision of a hub dataset, though it may change while they work.
         pinned, self.patient = out / WORK / REVISIONS, patient
@@ -77,13 +79,16 @@ class Preparation:
         self.tokenizer_name = tokenizer
         self.tokenizer = load_tokenizer(tokenizer)
         self.vocab_size = self.tokenizer.vocab_size
-        self.dtype = token_dtype(self.vocab_size)
+        self.template = ChatTemplate.of(tokenizer, self.tokenizer) if options.chat else None
+        self.others = {CHAT: self.template.model_dump_json(indent=2).encode()} if self.template else {}
+        self.dtype = "uint32" if self.template else token_dtype(self.vocab_size)  # of the parts
         self.seq_len, self.val_fraction = seq_len, val_fraction
         self.out, self.work = out, out / WORK
         self.workers = workers or cores()
         self.shard_rows = rows_per_shard(seq_len * np.dtype(self.dtype).itemsize, shard_bytes)
         # Work is stored under a hash of all that it depends on, so that stale work is never resumed.
-        settings = checksum(repr((FORMAT, KINDS, options, val_fraction, self.tokenizer.files())).encode())
+        chats = self.template and (self.others, seq_len)
+        settings = checksum(repr((FORMAT, KINDS, options, val_fraction, self.tokenizer.files(), chats)).encode())
         self.keys = [checksum(f"{i} {settings} {unit.signature()}".encode()) for i, unit in enumerate(self.units)]
 
     def run(self) -> Manifest:
@@ -104,6 +109,9 @@ class Preparation:
         ):
             self.tokenizer.save(Path(folder))
             encode_batch = partial(encode, Path(folder), self.dtype, self.val_fraction)
+            if self.template:
+                Path(folder, CHAT).write_bytes(self.others[CHAT])
+                encode_batch = partial(encode_chats, Path(folder), self.seq_len, self.val_fraction)
             for done, number in enumerate(assigned):
                 bar.set_postfix_str(f"part {done + 1} of {len(assigned)}", refresh=False)
                 with self._lock(self.keys[number]):
@@ -119,7 +127,7 @@ class Preparation:
     def merge(self) -> Manifest:
         streams: dict[str, list[Stream]] = {split: [] for split in SPLITS}
         counts = np.zeros((2, self.vocab_size), np.int64)
-        empty, flawed = 0, np.zeros(2, np.int64)
+        empty, flawed = 0, np.zeros(len(FLAWS), np.int64)
         for number in range(len(self.units)):
             part = self._part(number)
             if not part.finished:
@@ -136,27 +144,35 @@ class Preparation:
             raise InputError("the ranks were given more sources than the merge; give it the same ones")
         if empty:
             _log(f"Skipped {empty:,} empty document{'s' * (empty > 1)}.")
-        splits = {split: self._count(streams[split]) for split in SPLITS}
-        total = sum(each.documents for each in splits.values())
+        documents = {split: sum(stream.documents for stream in streams[split]) for split in SPLITS}
+        total = sum(documents.values())
         if flawed[0]:
             _log(f"{flawed[0]:,} of {total:,} documents held half of a surrogate pair, which is now U+FFFD.")
         if flawed[1]:
             _log(f"WARNING: tokenizer {self.tokenizer_name} alters {flawed[1]:,} of {total:,} documents.")
-        if not splits["train"].rows:
-            cause = "every document went to validation; lower --val-fraction" if splits["val"].rows else "no text found"
+        for count, why in zip(
+            flawed[2:],
+            (f"are longer than a row of {self.seq_len:,} tokens", "have no turn whose role is `assistant`"),
+            strict=True,
+        ):
+            if count:
+                _log(f"Left out {count:,} of {total + flawed[2:].sum():,} conversations, which {why}.")
+        if not documents["train"]:
+            cause = "every conversation was left out" if flawed[2:].any() else "no text found"
+            cause = "every document went to validation; lower --val-fraction" if documents["val"] else cause
             raise InputError(f"the training split is empty: {cause}")
 
         with self._lock("merge"):
             counts -= self._deduplicate(streams, total)
-            splits = {split: self._count(streams[split]) for split in SPLITS}
+            shards = {split: self._shards(self.out / split, streams[split]) for split in SPLITS}
+            splits = {split: self._count(streams[split], shards[split]) for split in SPLITS}
             self._drop_stale_shards()
             for split in SPLITS:
-                self._write_split(self.out / split, streams[split])
-            frequencies = Frequencies(counts[0], counts[1], self._count_targets(streams["train"]))
+                self._write_split(self.out / split, shards[split])
+            frequencies = Frequencies(counts[0], counts[1], self._count_targets(shards["train"]))
             self._origin().write(self.out)
-            manifest = write_manifest(
-                self.out, self.tokenizer, self.tokenizer_name, self.seq_len, self.shard_rows, splits, frequencies
-            )
+            sizes = self.seq_len, self.shard_rows, splits
+            manifest = write_manifest(self.out, self.tokenizer, self.tokenizer_name, *sizes, frequencies, self.others)
         shutil.rmtree(self.work)
         return manifest
 
@@ -204,10 +220,10 @@ class Preparation:
         with locked(self.work / name / "lock", None if self.patient else refusal):
             yield
 
-    def _count(self, streams: list[Stream]) -> SplitCounts:
+    def _count(self, streams: list[Stream], shards: Sequence[Shard]) -> SplitCounts:
         tokens = sum(stream.tokens for stream in streams)
         documents = sum(stream.documents for stream in streams)
-        return SplitCounts(rows=-(-tokens // self.seq_len), tokens=tokens, documents=documents)
+        return SplitCounts(rows=sum(shard.rows for shard in shards), tokens=tokens, documents=documents)
 
     def _drop_stale_shards(self) -> None:
         """Delete the shards that a killed merge left, unless it had the same input."""
@@ -218,73 +234,28 @@ class Preparation:
                 shutil.rmtree(self.out / split, ignore_errors=True)
             record.write_text(key)
 
-    def _shards(self, folder: Path, streams: list[Stream]) -> list["_Shard"]:
-        size = self.shard_rows * self.seq_len
-        shards: list[_Shard] = []
-        room = 0
-        for stream in streams:
-            start = 0
-            while start < stream.tokens:
-                if not room:
-                    shards.append(_Shard(folder, len(shards), self.seq_len, self.tokenizer.eos, []))
-                    room = size
-                taken = min(room, stream.tokens - start)
-                shards[-1].ranges.append((stream, start, start + taken))
-                start, room = start + taken, room - taken
-        return shards
+    def _shards(self, folder: Path, streams: list[Stream]) -> Sequence[Shard]:
+        sizes = self.seq_len, self.shard_rows, self.tokenizer.eos
+        if self.template:
+            return chat_shards(folder, streams, *sizes, token_dtype(self.vocab_size))
+        return text_shards(folder, streams, *sizes)
 
-    def _write_split(self, folder: Path, streams: list[Stream]) -> None:
-        shards = self._shards(folder, streams)
+    def _write_split(self, folder: Path, shards: Sequence[Shard]) -> None:
+        write = methodcaller("write")
         missing = [] if (folder / "index.json").exists() else [s for s in shards if not is_written(folder, s.number)]
         if missing:
             with worker_pool(self.workers) as pool, _progress(f"packing {folder.name}", " shards", len(missing)) as bar:
                 # Writing a single shard takes less time than starting a worker.
-                in_workers = ordered_map(pool, _Shard.write, missing, 2 * self.workers)
-                for _ in in_workers if len(missing) > 1 else map(_Shard.write, missing):
+                in_workers = ordered_map(pool, write, missing, 2 * self.workers)
+                for _ in in_workers if len(missing) > 1 else map(write, missing):
                     bar.update()
         write_index(folder, len(shards))
 
-    def _count_targets(self, streams: list[Stream]) -> NDArray[np.int64]:
+    def _count_targets(self, shards: Sequence[Shard]) -> NDArray[np.int64]:
         targets = np.zeros(self.seq_len + 1, np.int64)
-        for shard in self._shards(self.out, streams):
-            ends = shard.ends()
-            edges = np.union1d(ends, np.arange(0, ends[-1], self.seq_len))
-            targets += np.bincount(np.diff(edges) - 1, minlength=len(targets))
+        for shard in shards:
+            targets += np.bincount(shard.labels(), minlength=len(targets))
         return targets
-
-
-@dataclass(frozen=True)
-class _Shard:
-    folder: Path
-    number: int
-    seq_len: int
-    padding: int
-    ranges: list[tuple[Stream, int, int]]
-
-    def ends(self) -> Ints:
-        """Return the offsets at which documents end, followed by the shard's length."""
-        ends, offset = [], 0
-        for stream, start, stop in self.ranges:
-            ends.append(stream.ends(start, stop) + offset)
-            offset += stop - start
-        return np.concatenate([*ends, [offset]])
-
-    def tokens(self, start: int, stop: int) -> Ints:
-        pieces = []
-        for stream, first, last in self.ranges:
-            if start < last - first and stop > 0:
-                pieces.append(stream.read(first + max(0, start), min(last, first + stop)))
-            start, stop = start - (last - first), stop - (last - first)
-        return np.concatenate(pieces)
-
-    def write(self) -> None:
-        ends, stride = self.ends(), self.seq_len * max(1, READ_TOKENS // self.seq_len)
-        rows = (
-            row
-            for start in range(0, ends[-1], stride)
-            for row in pack(self.tokens(start, start + stride), ends - start, self.seq_len, self.padding)
-        )
-        write_rows(self.folder, self.number, -(-int(ends[-1]) // self.seq_len), rows, self.ranges[0][0].dtype)
 
 
 def _progress(description: str, unit: str, total: int | None = None) -> "tqdm[Never]":

@@ -16,6 +16,7 @@ from typing import Any
 from ..errors import InputError
 from ..manifest import checksum
 from ..retries import is_busy_or_cut, may_be_the_network, retrying
+from .conversations import documented_functions
 from .formats import ReadOptions, format_by_name, format_of, read_file, text_of
 
 HUB_PREFIX = "hf:"
@@ -34,10 +35,15 @@ def stamp(path: Path) -> tuple[int, int, int]:
 class FileUnit:
     paths: tuple[Path, ...]
     options: ReadOptions
+    is_stdlib: bool = False
 
     def documents(self) -> Iterator[str]:
         for path in self.paths:
-            yield from read_file(path, self.options)
+            if self.is_stdlib and self.options.chat:
+                records = documented_functions(path.read_bytes())
+                yield from (text_of(record, self.options, str(path)) for record in records)
+            else:
+                yield from read_file(path, self.options)
 
     def signature(self) -> str:
         """Return a string that changes whenever the documents may have changed."""
@@ -71,7 +77,7 @@ class HubUnit:
 
     def _stream(self, where: str) -> Iterator[str]:
         for number, record in enumerate(self.stream.shard(self.stream.num_shards, self.index), 1):
-            yield text_of(record, self.options.column, f"{where}, row {number}")
+            yield text_of(record, self.options, f"{where}, row {number}")
 
     def _download(self, url: str) -> Iterator[str]:
         from fsspec.core import url_to_fs
@@ -129,20 +135,20 @@ def find_units(
             if path.resolve() in seen:
                 raise InputError(f"{path} is named twice, which would repeat its documents; name each file once")
             seen.add(path.resolve())
-        units += _grouped(paths, options)
+        units += [FileUnit(group, options, source == STDLIB) for group in _grouped(paths)]
     return units
 
 
-def _grouped(paths: list[Path], options: ReadOptions) -> Iterator[FileUnit]:
+def _grouped(paths: list[Path]) -> Iterator[tuple[Path, ...]]:
     group: list[Path] = []
     size = 0
     for path in paths:
         if group and size + path.stat().st_size > UNIT_BYTES:
-            yield FileUnit(tuple(group), options)
+            yield tuple(group)
             group, size = [], 0
         group.append(path)
         size += path.stat().st_size
-    yield FileUnit(tuple(group), options)
+    yield tuple(group)
 
 
 def local_files(source: str, options: ReadOptions, exclude: Path | None) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ import tokenizers
 import torch
 from pydantic import Field
 
+from data_pipeline.chat import matching_special_tokens
 from data_pipeline.errors import InputError
 from megatron_ext.config.section import Amount, Count, Section, Size, parse_section
 from megatron_ext.launch.devices import chosen_devices
@@ -66,6 +68,7 @@ class Request(Section):
     stop: list[str] = []
     seed: Annotated[Count, Field(lt=1 << 63)] = 0
     draft: str | int = "auto"  # or none, or a length
+    chat: bool = False  # then a prompt is a user's turn
 
 
 @dataclass
@@ -109,9 +112,14 @@ class Decoder:
         prompts = [prompts] if isinstance(prompts, str) else prompts
         return self._decode(prompts, parse_section(Request, options), [Completion() for _ in prompts])
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str, chat: bool = False) -> list[int]:
+        if chat and not self.source.chat:
+            raise InputError(f"chat: {self.model.name} has no chat template; train it on data prepared with --chat")
         try:
-            tokens = self.source.tokenizer.encode(prompt).ids or [self.source.bos or 0]
+            if chat and self.source.chat:
+                tokens = self.source.chat.encode(self._for_chats, [{"role": "user", "content": prompt}], reply=True)[0]
+            else:
+                tokens = self.source.tokenizer.encode(prompt).ids or [self.source.bos or 0]
         except TypeError:
             raise InputError("a prompt is not valid UTF-8 text") from None
         if (last := max(tokens)) >= self.source.config.vocab_size:
@@ -120,11 +128,15 @@ class Decoder:
             raise InputError(f"a prompt has {len(tokens):,} tokens, past the model's context of {limit:,}; shorten it")
         return tokens
 
+    @cached_property
+    def _for_chats(self) -> tokenizers.Tokenizer:
+        return matching_special_tokens(self.source.tokenizer)
+
     @torch.inference_mode()
     def _decode(
         self, prompts: Sequence[str], request: Request, completions: list[Completion]
     ) -> Iterator[tuple[int, str]]:
-        encoded = list(map(self.encode, prompts))
+        encoded = [self.encode(prompt, request.chat) for prompt in prompts]
         if not (encoded and request.max_new_tokens):
             return
         generator = torch.Generator(self.network.head.device).manual_seed(request.seed)

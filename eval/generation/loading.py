@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data_pipeline.chat import ChatTemplate
 from data_pipeline.errors import InputError, about
 from data_pipeline.hugging_face import GENERATION_CONFIG, TOKENIZER_FILES, ModelFolder
 from megatron_ext.checkpoint.boxes import TensorFiles
-from megatron_ext.checkpoint.export import FREQUENT, HEADS, About, tokenizer_files, tokenizer_of
+from megatron_ext.checkpoint.export import FREQUENT, tokenizer_files, tokenizer_of
 from megatron_ext.checkpoint.hugging_face import read_config
-from megatron_ext.checkpoint.pretrained import EMBEDDING, inference_tokenizer, whole_llama
+from megatron_ext.checkpoint.pretrained import EMBEDDING, Pretrained, inference_tokenizer, whole_llama
 from megatron_ext.checkpoint.store import WEIGHT, load_weights
 from megatron_ext.config.model import LlamaConfig
 from megatron_ext.engine.backends import attention_backends
@@ -63,6 +64,7 @@ class Source:
     prefix: str  # of the tensors' names
     objectives: dict[str, dict[str, Any]]
     frequent: list[int]  # tokens, the commonest first
+    chat: ChatTemplate | None
     attention: str = "auto"  # a run's `speed.attention`
     lone_eos: int | None = None  # the token that a predictor decodes with, for a model that is no plain Llama
 
@@ -72,30 +74,33 @@ class Source:
             checkpoint.verify()
             run, weights, files = checkpoint.record.run, checkpoint.tensors(), tokenizer_files(checkpoint)
             tokenizer = tokenizers.Tokenizer.from_str(files[TOKENIZER_FILES[0]].decode())
-            tokenizer.encode_special_tokens = bool(json.loads(files[TOKENIZER_FILES[1]]).get("split_special_tokens"))
+            settings = json.loads(files[TOKENIZER_FILES[1]])
+            tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
             bos, eos = _special_ids(json.loads(files[GENERATION_CONFIG]))
             return cls(
                 run.model, run.seq_len, run.export_dtype, tokenizer, bos, eos,
                 weights, weights, WEIGHT, run.objectives, _frequent_in(checkpoint.run.tokenizer),
+                ChatTemplate.in_config(settings),
                 model.run.recipe().speed.attention if model.run else "auto",
                 tokenizer_of(checkpoint).eos if run.not_a_llama else None,
             )  # fmt: skip
-        folder, about = ModelFolder(model.folder), About.read(model.folder)
+        folder, exported = ModelFolder(model.folder), Pretrained(model.folder)
         weights = whole_llama(folder.path, config := read_config(folder))
-        heads = TensorFiles.whole(folder.path, [HEADS]) if about and (folder.path / HEADS).exists() else None
-        bos, eos = _special_ids(folder.generation())
+        heads = exported.heads()
+        (bos, eos), (tokenizer, settings) = _special_ids(folder.generation()), inference_tokenizer(folder)
         return cls(
             config=config,
             context=folder.config().get("max_position_embeddings", 2048),
             dtype=str(weights.dtype(EMBEDDING)).removeprefix("torch."),
-            tokenizer=inference_tokenizer(folder)[0],
+            tokenizer=tokenizer,
             bos=bos,
             eos=eos,
             weights=weights,
             heads=heads,
             prefix="",
-            objectives=about.objectives if about and heads else {},
+            objectives=exported.objectives if heads else {},
             frequent=_frequent_in(folder.path),
+            chat=ChatTemplate.in_config(settings),
         )
 
     def network(
@@ -131,7 +136,7 @@ class Source:
         with about("--plugin"):
             registry = Registry(plugins)
             kinds = {each: registry[each] for each in self.objectives if each in registry.names}
-        context = Context(self.config, corpus=Corpus.uniform(self.config.vocab_size, 2))
+        context = Context(self.config, corpus=Corpus.uniform(self.config.vocab_size, 2), init_std=None)
         drafters = {each: kind for each, kind in kinds.items() if issubclass(kind, Drafter)}
         offered = {each: kind(kind.Config(**self.objectives[each]), context) for each, kind in drafters.items()}
         if name and name not in offered:

@@ -22,7 +22,7 @@ from megatron_ext.objectives.cost import count_flops
 from megatron_ext.objectives.ntp import NextToken
 from megatron_ext.objectives.registry import BUILT_IN
 from megatron_ext.runs.directory import RunDirectory
-from megatron_ext.runs.history import read_history
+from megatron_ext.runs.history import read_history, step_tokens
 from megatron_ext.runs.identity import FREE_KEYS
 from megatron_ext.training.run import open_mixture
 from megatron_ext.training.trainer import learning_rate
@@ -113,10 +113,11 @@ def _read_run(folder: Path, name: str) -> Record:
         method |= {key: value for key, value in last.record.run.experiment.items() if key.startswith("plugins.")}
         conditions[SCHEDULE] = _schedule(recipe, metrics.get("lr", {}), last.record.run.last_step)
         conditions["branched at"] = last.record.run.parent and last.record.run.parent[0]
+        conditions["earlier data"] = [(each.last_step, each.tokens) for each in last.record.run.lineage.stretches]
 
     token_flops, teacher_flops, hours = None, 0.0, {}
     if last and metrics.get("tokens"):
-        seq_len = round(metrics["tokens"][steps] / steps / recipe.train.global_batch)
+        seq_len = last.record.run.row_length or round(metrics["tokens"][steps] / steps / recipe.train.global_batch)
         teacher = _teacher_of(recipe, run, last)
         if teacher is not None or not last.record.run.teacher:
             token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
@@ -192,10 +193,9 @@ def _read_metrics(file: Path) -> dict[str, Series]:
 def _hours(recipe: Recipe, metrics: dict[str, Series]) -> Series:
     """Return the device-hours that training steps have taken, up to each step."""
     speeds, ranks = metrics.get("tokens_per_second", {}), metrics.get("speed/ranks", {})
-    seconds = (
-        metrics["tokens"][step] / step / speed * ranks.get(step, recipe.parallel.ranks)
-        for step, speed in speeds.items()
-    )
+    totals = metrics.get("tokens", {})
+    tokens = dict(zip(totals, step_tokens([{"step": k, "tokens": v} for k, v in totals.items()]), strict=True))
+    seconds = (tokens[step] / speed * ranks.get(step, recipe.parallel.ranks) for step, speed in speeds.items())
     return {step: total / 3600 for step, total in zip(speeds, accumulate(seconds), strict=True)}
 
 

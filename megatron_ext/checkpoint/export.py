@@ -19,11 +19,10 @@ from data_pipeline.tokenizer import Tokenizer
 
 from ..runs.directory import RunDirectory
 from .boxes import TensorFiles, write_tensors
-from .hugging_face import WEIGHTS_INDEX, to_hugging_face
+from .hugging_face import to_hugging_face
+from .names import ABOUT, HEADS, WEIGHTS_INDEX
 from .store import WEIGHT, Checkpoint, DamagedError, FileInfo
 
-HEADS = "heads.safetensors"
-ABOUT = "foresight.json"
 FREQUENT = "frequent_tokens.json"  # the ids that drafts can be limited to, the commonest first
 FILE_BYTES = 5 * 10**9  # also the most that an export holds in memory
 
@@ -58,8 +57,8 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, file_byt
     run, step, tensors = checkpoint.record.run, checkpoint.record.step, checkpoint.tensors()
     dtype = dtype or run.export_dtype
     names = [key.removeprefix(WEIGHT) for key in tensors.tensors if key.startswith(WEIGHT)]
-    heads = [name for name in names if name.startswith("objectives.")]
-    backbone = [name for name in names if name not in heads]
+    heads = [name for name in names if name.startswith(tuple(f"objectives.{each}." for each in run.objectives))]
+    backbone = [name for name in names if not name.startswith("objectives.")]
     files = tokenizer_files(checkpoint)
     ids = {key: value for key, value in json.loads(files[GENERATION_CONFIG]).items() if key in TOKEN_IDS}
     if ids.get("pad_token_id", 0) >= run.model.vocab_size:  # transformers would make it the embedding's padding row

@@ -8,21 +8,8 @@ from data_pipeline.errors import InputError
 from data_pipeline.hugging_face import ModelFolder
 
 from ..config.model import LlamaConfig
+from .names import KEYS
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-KEYS = {
-    "vocab_size": "vocab_size",
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "ffn_dim": "intermediate_size",
-    "head_dim": "head_dim",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-    "norm_eps": "rms_norm_eps",
-}
 DEFAULTS = {"rope_theta": 10_000.0, "norm_eps": 1e-6}  # where Hugging Face's differ from ours
 FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 

@@ -1,4 +1,4 @@
-"""Opens trained models: a Hugging Face Llama for `model.init_from`, and a teacher."""
+"""Opens trained models: a run, a checkpoint or a Hugging Face Llama for `model.init_from`, and a teacher."""
 
 import json
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from data_pipeline.hugging_face import GENERATION_CONFIG, TOKENIZER_FILES, Model
 from data_pipeline.load.dataset import Dataset
 from data_pipeline.manifest import checksum, file_checksum
 from data_pipeline.sentencepiece_models import MODEL_FILE
-from data_pipeline.tokenizer import Tokenizer, load_tokenizer
+from data_pipeline.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
 
 from ..config.model import LlamaConfig
 from ..model.llama import Llama
@@ -22,17 +22,62 @@ from ..model.streams import EncoderModel
 from ..objectives.chosen import teacher_stream
 from ..parallel.layers import placements
 from ..parallel.tensor import TensorGroup
+from ..runs.directory import RECORD, RunDirectory
 from .boxes import TensorFiles
-from .export import check_export
-from .hugging_face import WEIGHTS, WEIGHTS_INDEX, read_config
+from .export import About, check_export
+from .hugging_face import read_config
+from .names import HEADS, WEIGHTS, WEIGHTS_INDEX
 from .store import WEIGHT, Checkpoint, load_weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Imported:
+class Pretrained:
+    """A model to start from: one of our checkpoints, or a folder in Hugging Face's format."""
+
     folder: Path
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def locate(cls, source: str, weights: bool = False) -> "Pretrained":
+        path = Path(source).expanduser()
+        if not ((path / RECORD).exists() or RunDirectory(path).exists):
+            return cls(ModelFolder.locate(source, weights).path)
+        checkpoint = Checkpoint.latest(path)
+        if not (checkpoint.finished or checkpoint.folder == path):
+            raise InputError(f"{source} has not finished training; wait, or name one of its checkpoints")
+        return cls(checkpoint.folder, checkpoint)
+
+    @property
+    def prefix(self) -> str:
+        """Return what its tensors' names begin with."""
+        return WEIGHT if self.checkpoint else ""
+
+    @property
+    def objectives(self) -> dict[str, dict[str, Any]]:
+        described = self.checkpoint.record.run if self.checkpoint else About.read(self.folder)
+        return described.objectives if described else {}
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return locate_tokenizer(str(self.folder)) if self.checkpoint else self.folder
+
+    def config(self) -> LlamaConfig:
+        return self.checkpoint.record.run.model if self.checkpoint else read_config(ModelFolder(self.folder))
+
+    def weights(self) -> TensorFiles:
+        return self.checkpoint.tensors() if self.checkpoint else open_weights(self.folder)
+
+    def heads(self) -> TensorFiles | None:
+        if self.checkpoint:
+            return self.checkpoint.tensors()
+        return TensorFiles.whole(self.folder, [HEADS]) if self.objectives and (self.folder / HEADS).exists() else None
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: Pretrained
     vocab_size: int
     context: int
     dtype: str
@@ -40,7 +85,7 @@ class Imported:
 
     def tokenizer_files(self, ours: Tokenizer, trained: bool) -> dict[str, bytes]:
         """Return the source's tokenizer and generation settings. A `trained` backbone has learnt to expect BOS."""
-        source = ModelFolder(self.folder)
+        source = ModelFolder(self.source.tokenizer_folder)
         if not source.has_tokenizer:
             return ours.files()
         backend, config = inference_tokenizer(source)
@@ -68,8 +113,8 @@ def inference_tokenizer(folder: ModelFolder) -> tuple[tokenizers.Tokenizer, dict
 
 @about("model.init_from")
 def check_import(source: str, dataset: Dataset) -> Imported:
-    folder, ours = ModelFolder.locate(source, weights=True), dataset.tokenizer()
-    config = read_config(folder)
+    model, ours = Pretrained.locate(source, weights=True), dataset.tokenizer()
+    folder, config = ModelFolder(model.tokenizer_folder), model.config()
     if folder.has_tokenizer and load_tokenizer(str(folder.path)).fingerprint != ours.fingerprint:
         raise InputError(
             f"dataset {dataset.location} was made with another tokenizer than {source} has; "
@@ -82,13 +127,17 @@ def check_import(source: str, dataset: Dataset) -> Imported:
             f"the tokenizer of {dataset.location} has {ours.vocab_size:,} tokens, and the embedding of {source} only "
             f"{config.vocab_size:,}; use a tokenizer that fits, or resize the embedding"
         )
+    if checkpoint := model.checkpoint:
+        checkpoint.verify()
+        run = checkpoint.record.run
+        return Imported(model, config.vocab_size, run.seq_len, run.export_dtype, checkpoint.id)
     check_export(folder.path)
     weights = whole_llama(folder.path, config)
     files = sorted({box.file for tensor in weights.tensors.values() for box in tensor.boxes})
     local = Path(source).is_dir()
     content = checksum("".join(file_checksum(folder.path / file) for file in files).encode()) if local else None
     dtype = str(weights.dtype(EMBEDDING)).removeprefix("torch.")
-    return Imported(folder.path, config.vocab_size, folder.config().get("max_position_embeddings", 0), dtype, content)
+    return Imported(model, config.vocab_size, folder.config().get("max_position_embeddings", 0), dtype, content)
 
 
 def whole_llama(folder: Path, config: LlamaConfig) -> TensorFiles:

@@ -21,6 +21,7 @@ from ..config.model import LlamaConfig
 from ..config.recipe import Evaluation, not_a_llama
 from ..parallel.layers import placements
 from ..runs.directory import RECORD, STEP, RunDirectory
+from ..runs.lineage import Lineage
 from .boxes import Stored, TensorFiles
 
 FORMAT = 1
@@ -45,6 +46,9 @@ class RunDescription(BaseModel):
     teacher: str | None  # its checkpoint's id
     experiment: dict[str, Any]  # everything that a resumed run must not change
     parent: tuple[int, str] | None = None  # the step and the id of the checkpoint that it branched from
+    lineage: Lineage = Lineage()
+    row_length: int | None = None  # `seq_len` is the longest context that the model has had
+    shares: list[float] = []  # of the mixture's sources, unrounded
 
     @property
     def not_a_llama(self) -> str | None:

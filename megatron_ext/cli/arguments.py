@@ -81,6 +81,7 @@ def add_evaluation_commands(commands: Any) -> None:
     add = add_command(commands, "generate", "generate:generate", "continue prompts, with drafts if they pay", decoder)
     add("--prompt", metavar="TEXT", action="append", default=[], help="given several, each result is a line of JSON")
     add("--prompts", metavar="FILE", type=Path, help='one {"text": ...} a line')
+    add("--chat", action="store_true", help="give each prompt as a user's turn, in the model's chat template")
     add("--temperature", metavar="X", help="default: 0, greedy")
     add("--top-k", metavar="N", type=positive)
     add("--top-p", metavar="X")

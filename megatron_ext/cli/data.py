@@ -16,6 +16,7 @@ from ..config.recipe import Data
 from ..jobs.datasets import pending_data
 from ..jobs.recipes import load_base
 from ..runs.directory import RunDirectory
+from ..runs.lineage import Lineage
 from .arguments import check_share
 
 
@@ -53,7 +54,14 @@ def _options(arguments: Namespace) -> ReadOptions:
     if separator == "":
         raise InputError(r"--separator is empty; for blank lines, use '\n\n'")
     separator = separator and with_escapes(separator)
-    return ReadOptions(arguments.text_column, separator, arguments.format, arguments.config, arguments.split)
+    return ReadOptions(
+        arguments.text_column,
+        separator,
+        arguments.format,
+        arguments.config,
+        arguments.split,
+        getattr(arguments, "chat", False),
+    )
 
 
 def make(arguments: Namespace) -> None:
@@ -92,6 +100,11 @@ def _show_statistics(dataset: Dataset) -> None:
             f"({counts.tokens / max(1, counts.documents):,.1f} a document), {counts.rows:,} rows, "
             f"{counts.rows * manifest.seq_len - counts.tokens:,} of padding"
         )
+    if dataset.chat_template():
+        targets = dataset.frequencies().targets
+        print(
+            f"scored     {int(targets @ range(len(targets))):,} tokens of the training split, in the assistant's turns"
+        )
     occurrences, decode = dataset.frequencies().tokens, dataset.tokenizer().decode
     top, total = occurrences.argsort()[:-9:-1], occurrences.sum()
     commonest = [f"{decode([int(token)])!r} {occurrences[token] / total:.1%}" for token in top]
@@ -107,14 +120,18 @@ def _show_batch(run: RunDirectory, step: int) -> None:
 
     recipe = run.recipe()
     mixture = open_mixture(recipe.data, recipe.validation.rows)
+    lineage = Lineage()
     if run.checkpoint_folders():
-        ids = [each for each, _ in Checkpoint.latest(run.path).record.run.experiment["data.path"]]
+        described = Checkpoint.latest(run.path).record.run
+        ids, lineage = [each for each, _ in described.experiment["data.path"]], described.lineage
         for source, trained_on in zip(mixture.sources, ids, strict=True):
             if source.dataset.manifest.id != trained_on:
                 raise InputError(f"{source.dataset.location} no longer holds the data that this run read; restore it")
-    if step > (last_step := count_steps(recipe.train, mixture.seq_len, mixture.rows)):
+    if step > (last_step := count_steps(recipe.train, mixture.seq_len, mixture.rows, lineage)):
         raise InputError(f"--step: the run ends at step {last_step}")
-    order = mixture.order(recipe.train.global_batch, recipe.seed, recipe.train.skip_batches)
+    if step <= lineage.step:
+        raise InputError(f"--step: up to step {lineage.step}, the run's parent read other data; show that run")
+    order = mixture.order(recipe.train.global_batch, recipe.seed, recipe.train.skip_batches, lineage.stretches)
     decode = mixture.sources[0].dataset.tokenizer().decode
     loader = Loader(mixture, order, range(order.slots), step)
     batch = Batch.unpack(torch.from_numpy(loader.train(step).ints))

@@ -25,7 +25,7 @@ def generate(arguments: Namespace) -> None:
     options = {key: value for key in Request.model_fields if (value := getattr(arguments, key)) is not None}
     options["stop"] = list(map(with_escapes, arguments.stop))
     decoder = decoder_from(arguments)
-    longest = max(len(decoder.encode(prompt)) for prompt in prompts)
+    longest = max(len(decoder.encode(prompt, arguments.chat)) for prompt in prompts)
     if longest + arguments.max_new_tokens > decoder.source.context:
         warn(f"the text may run past the {decoder.source.context:,} tokens that the model was trained on")
     if len(prompts) == 1 and not arguments.prompts:

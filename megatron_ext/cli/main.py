@@ -130,9 +130,14 @@ def _add_data(data: argparse.ArgumentParser, recipe: argparse.ArgumentParser) ->
     add("--vocab-size", metavar="N", type=positive, required=True)
 
     add = add_command(commands, "prepare", "data:prepare", "tokenize text and pack it into shards", reading)
-    add("--tokenizer", metavar="NAME_OR_DIR", required=True, help="a folder, a sentencepiece model file or a hub name")
+    add(
+        "--tokenizer", metavar="NAME_OR_DIR", required=True, help="a folder, a run, a sentencepiece model or a hub name"
+    )
     add("--seq-len", metavar="N", type=positive, required=True, help="tokens in a row")
     add("--val-fraction", metavar="F", type=float, default=0.01, help="of documents; default: 0.01")
+    add(
+        "--chat", action="store_true", help="read `messages`, or `prompt` and `completion`; score the assistant's turns"
+    )
     add("--dedup", action="store_true", help="drop documents whose text came before")
     add("--workers", metavar="N", type=positive, help="default: every core")
     add("--shard-mb", metavar="MB", type=float, default=32, help="a shard's tokens; default: 32")

@@ -74,6 +74,10 @@ def _print_sizes(job: JobSpec, hours: float) -> None:
     heads = f", and {counts['objectives']:,} in the objectives" if counts["objectives"] else ""
     beside = "".join(f", of which {cost.of_encoder(name):.3g} the {name}'s" for name in cost.encoders)
     length = f"{job.steps:,} steps, {job.tokens:,} tokens" if job.steps is not None else None
+    if length and job.recipe.branch_from:
+        length += (
+            f" after step {job.first_step:,}" if job.first_step else "; with its parent's, which is not trained yet"
+        )
     rows = {
         "parameters": f"{counts['backbone']:,} in the backbone{heads}",
         "a step": f"{train.global_batch:,} rows of {job.seq_len:,} tokens, from {job.model.vocab_size:,}",

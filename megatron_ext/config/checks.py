@@ -43,7 +43,7 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.wandb.offline and recipe.wandb.project is None:
         raise InputError("wandb.project: it is missing; naming one switches wandb on")
     for name, source in data.mixture.items():
-        if source.prepare and not (source.prepare.tokenizer or model.init_from):
+        if source.prepare and not (source.prepare.tokenizer or model.init_from or recipe.branch_from):
             raise InputError(f"data.mixture.{name}.prepare.tokenizer: it is missing; a mixture shares one, so name it")
     if model.frozen and not model.init_from:
         raise InputError("model.frozen: a random backbone is no use frozen; set model.init_from")

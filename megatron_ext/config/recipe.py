@@ -48,6 +48,7 @@ class Prepare(Section):
     vocab_size: Width = DEFAULT_VOCABULARY
     val_fraction: BelowOne = 0.01
     dedup: bool = False
+    chat: bool = False
     text_column: str = "text"
     separator: Annotated[str, AfterValidator(with_escapes)] | None = None
     format: FileFormat | None = None
@@ -56,7 +57,7 @@ class Prepare(Section):
 
     @property
     def options(self) -> ReadOptions:
-        return ReadOptions(self.text_column, self.separator, self.format, self.config, self.split)
+        return ReadOptions(self.text_column, self.separator, self.format, self.config, self.split, self.chat)
 
 
 class MixtureSource(Section):

@@ -24,9 +24,10 @@ def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
     tree["model"] = teacher_shape(student).model_dump(mode="json")
     if tree["data"]["path"] and not student.teacher.data.get("path"):  # the student has made it, and checked it
         tree["data"] |= {"prepare": None, "testbed": None}
-    for source in tree["data"]["mixture"].values() if student.model.init_from else ():
+    inherited = student.model.init_from or student.branch_from
+    for source in tree["data"]["mixture"].values() if inherited else ():
         if isinstance(source, dict) and isinstance(prepare := source.get("prepare"), dict):
-            prepare["tokenizer"] = prepare.get("tokenizer") or student.model.init_from
+            prepare["tokenizer"] = prepare.get("tokenizer") or inherited
     tree["run_dir"] = str(run_dir)
     tree["seed"] = student.seed if student.teacher.seed is None else student.teacher.seed
     tree["data"]["reverse"] = True

@@ -1,5 +1,6 @@
 """Runs AdamW on each rank's shards."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -14,10 +15,12 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class AdamW:
     def __init__(self, model: ShardedModel, roles: Mapping[Bucket, Role], config: Optimizer) -> None:
+        alike = defaultdict(list)
+        for bucket, role in roles.items():
+            alike[role.decays, role.missed].append(bucket.master)
         groups = [
-            {"params": masters, "weight_decay": config.weight_decay * decays}
-            for decays in (True, False)
-            if (masters := [bucket.master for bucket, role in roles.items() if role.decays == decays])
+            {"params": masters, "weight_decay": config.weight_decay * decays, "missed": missed}
+            for (decays, missed), masters in alike.items()
         ]
         self.adam: torch.optim.Optimizer
         if model.stage.speed.optimizer == "apex":
@@ -38,9 +41,9 @@ class AdamW:
 
     def step(self, lr: float, updates: int) -> None:
         """Update the masters, which have had `updates` before."""
-        for state in self.adam.state.values() if updates != self._updates else ():  # after a resume
-            state["step"].fill_(updates)
         for group in self.adam.param_groups:
-            group.update(lr=lr, step=updates)  # apex keeps its count in the group
+            group.update(lr=lr, step=updates - group["missed"])  # apex keeps its count in the group
+            for master in group["params"] if updates != self._updates else ():  # after a resume
+                self.adam.state[master]["step"].fill_(group["step"])
         self.adam.step()
         self._updates = updates + 1

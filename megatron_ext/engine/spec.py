@@ -11,6 +11,7 @@ from ..model.streams import Encoder, Stored, Stream
 from ..objectives.chosen import ObjectiveSpecs, declared_streams
 from ..objectives.cost import count_flops
 from ..parallel.stages import FlopCounts
+from ..runs.lineage import Joined
 
 
 def dtype_of(precision: Precision) -> torch.dtype:
@@ -28,6 +29,7 @@ class ModelSpec:
     frozen: bool = False  # the backbone
     given: Mapping[str, Stream] = field(default_factory=dict)  # the streams that the job supplies, such as a teacher
     z_loss: float = 0
+    joined: Mapping[str, Joined] = field(default_factory=dict)  # the objectives that a branch has added
 
     @property
     def dtype(self) -> torch.dtype:

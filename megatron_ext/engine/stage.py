@@ -83,6 +83,7 @@ class Stage(nn.Module):
         self.lends_embedding = any("embedding" in kind.reads for kind, _ in spec.objectives.values())
         # Then the first and the last stage each hold the table, and sum their gradients.
         self.shares_embedding = self.first != self.last and (config.tie_embeddings or self.lends_embedding)
+        self._first_steps = {name: each.step for name, each in spec.joined.items()}
         layer_group = SequenceGroup(**vars(group)) if self.sequence else group
         layers = [number for stage in pipeline.ours for number in split.student[stage]]
         self.model = Llama(config, group, layers, self.first or self.shares_embedding, self.last, layer_group)
@@ -92,8 +93,10 @@ class Stage(nn.Module):
         if self.last:
             with torch.device("cpu"):  # an objective may compute with the corpus
                 corpus = corpus or Corpus.uniform(config.vocab_size, spec.seq_len)
-                context = Context(config, group, spec.seed, corpus=corpus, speed=speed, z_loss=spec.z_loss)
-                self.objectives = Objectives(spec.objectives, context.beside(spec.streams))
+                context = Context(
+                    config, group, spec.seed, corpus=corpus, speed=speed, z_loss=spec.z_loss, init_std=None
+                )
+                self.objectives = Objectives(spec.objectives, context.beside(spec.streams), self._first_steps)
         tune_layers(self, speed, fp8=spec.precision == "fp8")
         self.encoders: dict[str, EncoderModel] = {}  # no submodules, since `units` names them
         for name, stream in spec.encoders.items():
@@ -224,8 +227,9 @@ class Stage(nn.Module):
             if isinstance(stream, LayerState):
                 flows[name] = _tapped(hidden, stream)
             elif name in self.encoders:
-                owner = self.spec.objectives.get(name.rpartition(".")[0])
-                factor = owner[1].backbone_weight_at(self.step) if owner else 1
+                owner = name.rpartition(".")[0]
+                steps = self.step - self._first_steps.get(owner, 0)
+                factor = self.spec.objectives[owner][1].backbone_weight_at(steps) if owner else 1
                 flows[name] = self.encoders[name].start(batch, scale_gradient(embedding, factor))
         return flows
 

@@ -17,6 +17,7 @@ from ..model.llama import Layer
 from ..parallel.collectives import Group
 from ..parallel.layers import Embedding, Placement, placements
 from ..parallel.mesh import Mesh
+from ..runs.lineage import Joined
 from .buckets import Bucket, Reduction
 from .stage import Stage, Unit
 
@@ -32,6 +33,7 @@ class Role:
     copies: Group  # the ranks of this replica that hold the same parameters
     partial: bool  # then each of those has a part of the gradient, and otherwise all of it
     clipping: int  # which of the model's `clipped_alone` it is, from 1, or 0 for the backbone's norm
+    missed: int  # the updates from before a branch added it
 
 
 class ShardedModel:
@@ -135,7 +137,8 @@ class ShardedModel:
         tables = [each.weight for each in unit.module.modules() if isinstance(each, Embedding | nn.Embedding)]
         hidden_matrix = place.parameter.ndim == 2 and not any(place.parameter is table for table in tables)
         clipping = self.clipped_alone.index(unit.owner) + 1 if unit.owner in self.clipped_alone else 0
-        role = partial(Role, place.parameter.ndim > 1, hidden_matrix, clipping=clipping)
+        missed = self.stage.spec.joined.get(unit.owner or "", Joined()).updates
+        role = partial(Role, place.parameter.ndim > 1, hidden_matrix, clipping=clipping, missed=missed)
         if self.stage.shares_embedding and unit.name == "model.embed_tokens":
             return role(self.mesh.ends, partial=True)
         if place.sharded:

@@ -106,7 +106,7 @@ def pending_data(recipe: Recipe) -> list[Pending]:
     """Return the recipe's datasets that are not made yet."""
 
     def settled(settings: Prepare) -> Prepare:
-        return settings.model_copy(update={"tokenizer": settings.tokenizer or recipe.model.init_from})
+        return settings.model_copy(update={"tokenizer": settings.tokenizer or _inherited_tokenizer(recipe)})
 
     pending: list[Pending | None] = [
         _pending_text(f"data.mixture.{name}.prepare", source.path, settled(source.prepare), None)
@@ -127,11 +127,19 @@ def pending_data(recipe: Recipe) -> list[Pending]:
     return [each for each in pending if each]
 
 
+def _inherited_tokenizer(recipe: Recipe) -> str | None:
+    """Return the tokenizer of the model that the run starts from. A branch that has begun has its own copy."""
+    if recipe.model.init_from or not recipe.branch_from:
+        return recipe.model.init_from
+    own = RunDirectory(recipe.run_dir).tokenizer
+    return str(own) if own.exists() else recipe.branch_from
+
+
 def _pending_text(key: str, path: str, settings: Prepare, home: Path | None) -> PendingText | None:
     if is_remote(path):
         return None
     if not Path(path, MANIFEST).exists():
-        if not (settings.tokenizer or home):
+        if not (settings.tokenizer or (home and not settings.chat)):
             raise InputError(
                 f"{key}.tokenizer: it is missing; name one for the dataset at {path}, or leave out data.path"
             )

@@ -14,7 +14,7 @@ from ..monitoring.progress import warn
 from ..runs.directory import RunDirectory
 from ..training.run import Run
 from ..training.trainer import learning_rate
-from .branch import parent_of, start_branch
+from .branch import branch_of, start_branch
 from .datasets import with_prepared_data
 from .stored_states import plan_states
 from .teacher import (
@@ -53,7 +53,11 @@ def check_before_data(recipe: Recipe) -> None:
 def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
     """Plan what is left. If `claimed` (the run's lock is held), also verify checkpoints, fall back, and branch."""
     student = Run.plan(recipe := with_prepared_data(recipe))
-    resumed = _resumed(student, claimed)
+    resumed, parent = _resumed(student, claimed), None
+    if resumed:
+        student = replace(student, lineage=resumed.record.run.lineage)
+    elif recipe.branch_from:
+        student, parent = branch_of(student)
     if resumed and resumed.record.step > student.last_step:
         raise InputError(
             f"train.steps: {student.directory.path} is at step {resumed.record.step}, past {student.last_step}; "
@@ -64,7 +68,6 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
             f"from step {step:,}, this run has had other learning rates than a fresh one of {student.last_step:,} "
             "steps would, and a report will not compare the two; the wsd schedule can be lengthened before its decay"
         )
-    parent = parent_of(student) if recipe.branch_from and not resumed else None
     job = Job(student, done=resumed is not None and resumed.record.step == student.last_step)
     if needs_teacher(recipe):
         job = _with_teacher(job, start.record.run.teacher if (start := resumed or parent) else None, claimed)
@@ -78,7 +81,7 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
 
 def _first_step_off_schedule(run: Run, resumed: Checkpoint) -> int | None:
     before, optimizer = resumed.record.run.last_step, run.recipe.optimizer
-    steps = range(1, resumed.record.step + 1) if before != run.last_step else ()
+    steps = range((resumed.record.run.parent or [0])[0] + 1, resumed.record.step + 1) if before != run.last_step else ()
     differs = (
         learning_rate(optimizer, step, before) != learning_rate(optimizer, step, run.last_step) for step in steps
     )

@@ -5,13 +5,11 @@ from functools import reduce
 from pathlib import Path
 
 from data_pipeline.errors import InputError, about
-from data_pipeline.hugging_face import ModelFolder
 
-from ..checkpoint.hugging_face import read_config
 from ..config.loading import parse_recipe
 from ..config.merging import Tree, file_layers, find, merge, override_layer
 from ..config.model import TransformerConfig
-from ..config.recipe import Recipe, not_a_llama
+from ..config.recipe import Recipe, not_a_llama, resolved
 from ..config.section import parse_section
 from ..runs.directory import RunDirectory, read_recipe_file
 from ..runs.migrations import earlier_behaviour
@@ -52,7 +50,7 @@ def from_tree(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
 
 
 def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
-    """Return a recipe, or a study's base, with all but its objectives' keys checked. This does not load torch."""
+    """Return a recipe, or a study's base, with all but its objectives' keys checked. Only an import loads torch."""
     tree = {key: value for key, value in tree.items() if key != "sweep"}
     if isinstance(model := tree.get("model"), dict) and isinstance(source := model.get("init_from"), str) and source:
         tree["model"] = _with_imported_shape(model, source)
@@ -69,12 +67,16 @@ def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
 
 
 def _with_imported_shape(model: Tree, source: str) -> Tree:
+    from ..checkpoint.pretrained import Pretrained  # only now, since it loads torch
+
     with about("model.init_from"):
-        shape = read_config(ModelFolder.locate(source)).model_dump(mode="json", exclude={"vocab_size"})
+        shape = Pretrained.locate(source).config().model_dump(mode="json", exclude={"vocab_size"})
+    shape |= {key: model[key] for key in ("rope_theta", "rope_scaling") if key in model}  # for a longer context
+    shape = parse_section(TransformerConfig, shape, "model").model_dump(mode="json")
     given = {key: model[key] for key in shape if key in model}
     asked = parse_section(TransformerConfig, shape | given, "model").model_dump(mode="json")
     for key, value in shape.items():
         if asked[key] != value:
             raise InputError(f"model.{key}: {source} has {value}, not {asked[key]}; remove the key")
     local = Path(source).expanduser()
-    return model | shape | {"init_from": str(local.resolve()) if local.exists() else source}
+    return model | shape | {"init_from": str(resolved(local)) if local.exists() else source}

@@ -26,11 +26,15 @@ def teacher_recipe(student: Recipe) -> Recipe:
 
 
 def teacher_path(recipe: Recipe) -> Path | None:
-    """Return the teacher's path, or None if the run trains its own. A branch uses its parent's teacher."""
+    """Return the teacher's path, or None if the run trains its own. A branch uses its parent's, if any."""
     if recipe.teacher.path or not recipe.branch_from:
         return Path(recipe.teacher.path) if recipe.teacher.path else None
     parent = RunDirectory.containing(Path(recipe.branch_from))
-    return (teacher_path(parent.recipe()) if parent.exists else None) or parent.teacher.path
+    if RunDirectory(recipe.run_dir).teacher.exists:
+        return None
+    return (teacher_path(parent.recipe()) if parent.exists else None) or (
+        parent.teacher.path if parent.teacher.exists else None
+    )
 
 
 def trained_teacher(path: Path, pinned: str | None, key: str) -> Checkpoint:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..runs.directory import RECORD, RunDirectory
 from ..runs.events import ENDS, attempts, is_live
-from ..runs.history import HOST, latest_lines, latest_value
+from ..runs.history import HOST, latest_lines, latest_value, step_tokens
 
 State = Literal["queued", "running", "stopped", "finished", "diverged", "failed"]
 Line = dict[str, Any]
@@ -101,7 +101,7 @@ def _add_figures(status: Status, lines: list[Line]) -> None:
     status.step = lines[-1]["step"] if lines else status.checkpoint or 0
     if speeds := [line["tokens_per_second"] for line in lines[-50:] if line.get("tokens_per_second")]:
         status.loss, status.tokens_per_second = lines[-1].get("loss/ntp"), median(speeds)
-        step_seconds = lines[-1]["tokens"] / status.step / median(speeds)
+        step_seconds = step_tokens(lines)[-1] / median(speeds)
         status.seconds_left = status.last_step and max(0, status.last_step - status.step) * step_seconds
 
 
@@ -118,7 +118,7 @@ def _warnings(lines: list[Line], saved: Line) -> list[str]:
     for suspect in [name for name, count in suspects.items() if count > 0.8 * len(recent)][:1]:
         ratio = median(line["speed/slowest_ratio"] for line in slow)
         found.append(f"{suspect} is slow: its forward passes take {ratio:.1f}x as long as its peers'")
-    seconds = sum(line["tokens"] / line["step"] / line["tokens_per_second"] for line in recent[1:])
+    seconds = step_tokens(recent)[-1] * sum(1 / line["tokens_per_second"] for line in recent[1:])
     if (share := sum(line["speed/data_wait_seconds"] for line in recent[1:]) / seconds) > DATA_SHARE:
         found.append(f"{share:.0%} of the time goes to waiting for data; see the store, the disk and data.cache_limit")
     return found

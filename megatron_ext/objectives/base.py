@@ -1,6 +1,6 @@
 """What an objective declares, what it is given, and what it gives back."""
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -14,8 +14,9 @@ from ..config.model import LlamaConfig, PerformanceConfig
 from ..config.section import Amount, Count, Section
 from ..model.attention import AttentionContext
 from ..model.batch import Batch
+from ..model.initialize import initialize
 from ..model.streams import Encoder, LayerState, Stream, width_of
-from ..parallel.layers import Embedding
+from ..parallel.layers import Embedding, Sharded
 from ..parallel.tensor import TensorGroup
 
 TEACHER = "teacher"  # the stream of the frozen reverse model
@@ -87,6 +88,7 @@ class Context:
     corpus: Corpus | None = None
     speed: PerformanceConfig = field(default_factory=lambda: PerformanceConfig(attention="sdpa", losses="torch"))
     z_loss: float = 0
+    init_std: float | None = 0.02  # of its sharded layers; None leaves them empty, for a caller that fills them
 
     def beside(self, streams: Mapping[str, Stream]) -> "Context":
         return replace(self, teacher_dim=width_of(streams[TEACHER], self.model)) if TEACHER in streams else self
@@ -190,14 +192,27 @@ Request = CrossEntropy | Tokens | SoftTargets | Divergence | BagOfWords | ZLoss
 Loss = Tensor | Request
 
 
-class Objective(nn.Module, ABC):
+class _DrawnOnceBuilt(ABCMeta):
+    """Draws an objective's sharded layers after its `__init__`, since their values depend on their names."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        objective = super().__call__(*arguments, **keywords)
+        name, (seed, std) = getattr(objective, "name", ""), objective._drawn_by
+        if any(isinstance(part, Sharded) and part.weight._version for part in objective.modules()):
+            raise ValueError(f"objective {name} fills a sharded layer, whose weights are drawn later; give it `std`")
+        if std is not None:
+            initialize(objective, seed, std, f"objectives.{name}")
+        return objective
+
+
+class Objective(nn.Module, metaclass=_DrawnOnceBuilt):
     name: ClassVar[str]  # its key under `objectives` in a recipe
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     reads: ClassVar[tuple[Literal["embedding", "teacher"], ...]] = ()  # besides the trunk and the final state
 
     def __init__(self, config: Any, context: Context) -> None:
         super().__init__()
-        self.config = config
+        self.config, self._drawn_by = config, (context.seed, context.init_std)
 
     @abstractmethod
     def counts(self, batch: Batch) -> dict[Term, Tensor]:

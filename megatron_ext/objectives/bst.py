@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ..config.model import LlamaConfig
-from ..config.section import Size, Width
+from ..config.section import Few, Size, Width
 from ..model.batch import Batch
 from ..model.initialize import seed_for
 from ..model.llama import FeedForward, rms_norm
@@ -26,6 +26,7 @@ class BeliefState(Predictor):
         pairs: Annotated[float, Field(ge=1, le=4096)] = 4  # the most in a row, for each of its tokens
         min_gap: Size = 1
         hidden: Width | None = None
+        layers: Few | None = None  # of the backward encoder; by default the model's
 
         def width(self, dim: int) -> int:
             return self.hidden or -(-16 * dim // (3 * 128)) * 128
@@ -34,7 +35,7 @@ class BeliefState(Predictor):
             return self.pairs * 2 * model.dim * (3 * self.width(model.dim) + model.vocab_size)
 
         def streams(self, model: LlamaConfig) -> dict[str, Encoder]:
-            return {"backward": Encoder(model)}
+            return {"backward": Encoder(model.model_copy(update={"layers": self.layers or model.layers}))}
 
     config: Config
 

@@ -20,19 +20,17 @@ from .requests import Resolver
 
 
 class Objectives(nn.Module):
-    def __init__(self, chosen: ObjectiveSpecs, context: Context) -> None:
+    def __init__(self, chosen: ObjectiveSpecs, context: Context, first_steps: Mapping[str, int] | None = None) -> None:
+        """`first_steps` gives the step after which an objective began, for its warm-up, where that is not 0."""
         super().__init__()
-        self._speed, self.predictor = context.speed, predictor_of(chosen)
-        self._streams = declared_streams(chosen, context.model)
+        self._first_steps = first_steps or {}
+        self.speed, self.predictor = context.speed, predictor_of(chosen)
+        self.streams = declared_streams(chosen, context.model)
         for name, (kind, config) in with_ntp(chosen).items():
             # A plain torch layer in an objective then starts the same on every rank, whatever else is switched on.
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed_for(context.seed, name))
                 self.add_module(name, objective := kind(config, context))
-            if any(isinstance(part, Sharded) and part.weight._version for part in objective.modules()):
-                raise ValueError(
-                    f"objective {name} fills a sharded layer, whose weights are drawn later; give it `std`"
-                )
             if clashes := objective._modules.keys() & config.streams(context.model).keys():
                 raise ValueError(f"objective {name} has a module and a stream called {min(clashes)}; rename one")
 
@@ -59,10 +57,10 @@ class Objectives(nn.Module):
         self, states: States, batch: Batch, head: Sharded, scales: Mapping[Key, float], accumulator: LossAccumulator
     ) -> Tensor:
         """Return the sum over terms of scale x the term's sum in this micro-batch, and record each in `accumulator`."""
-        resolver = Resolver(head, batch, self._speed, accumulator.diagnose)
+        resolver = Resolver(head, batch, self.speed, accumulator.diagnose)
         total = states.final.new_zeros((), dtype=torch.float32)
         for name, objective in self.members().items():
-            backbone_weight = objective.config.backbone_weight_at(batch.step)
+            backbone_weight = objective.config.backbone_weight_at(batch.step - self._first_steps.get(name, 0))
             seen = self._seen_by(name, states, backbone_weight)
             if name == NextToken.name and self.predictor:
                 seen = replace(seen, final=self._predicted(states, batch, accumulator))
@@ -88,9 +86,9 @@ class Objectives(nn.Module):
         """Return the states with this objective's streams, through which the backbone gets `factor` x the gradient."""
         extras = {}
         for name, values in states.extras.items():
-            if name not in self._streams or name.startswith(f"{owner}."):
+            if name not in self.streams or name.startswith(f"{owner}."):
                 # An encoder is the objective's own. Its gradient is scaled where it leaves for the embedding.
-                own = isinstance(self._streams.get(name), Encoder)
+                own = isinstance(self.streams.get(name), Encoder)
                 extras[name.rpartition(".")[2]] = values if own else scale_gradient(values, factor)
         return States(
             scale_gradient(states.trunk, factor), scale_gradient(states.final, factor), states.geometry, extras
@@ -103,7 +101,7 @@ class Objectives(nn.Module):
         last = batch.remaining() + torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
         own = {
             name.partition(".")[2]: states.extras[name]
-            for name in self._streams
+            for name in self.streams
             if name.startswith(f"{self.predictor}.")
         }
         ends = {name: values.take_along_dim(last[..., None], 1) for name, values in own.items()}

@@ -1,14 +1,16 @@
 """A recipe's sizes: parameters, steps, FLOPs and checkpoints."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from data_pipeline.hugging_face import ModelFolder
+from data_pipeline.errors import InputError
 
-from ..checkpoint.hugging_face import read_config
+from ..checkpoint.pretrained import Pretrained
 from ..checkpoint.store import Checkpoint
 from ..config.checks import check_row_length
 from ..config.layout import PipelineLayout
@@ -48,7 +50,7 @@ class JobSpec:
             found_vocabulary, found_length, rows = data_sizes(recipe)
             vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
         if recipe.model.init_from:
-            vocab_size = read_config(ModelFolder.locate(recipe.model.init_from)).vocab_size
+            vocab_size = Pretrained.locate(recipe.model.init_from).config().vocab_size
         check_row_length(recipe, seq_len)
         shape = (teacher.model if teacher else _teacher_shape(recipe)) if needs_teacher(recipe) else None
         model, sized = recipe.model.sized(vocab_size), shape.sized(vocab_size) if shape else None
@@ -86,7 +88,15 @@ class JobSpec:
 
     @property
     def tokens(self) -> int | None:
-        return self.steps and self.steps * self.recipe.train.global_batch * self.seq_len
+        """Return the tokens that this job trains on."""
+        return self.steps and max(0, self.steps - self.first_step) * self.recipe.train.global_batch * self.seq_len
+
+    @cached_property
+    def first_step(self) -> int:
+        """Return the step after which a branch begins, or 0 while its parent has no checkpoint."""
+        with suppress(InputError):
+            return Checkpoint.latest(Path(self.recipe.branch_from)).record.step if self.recipe.branch_from else 0
+        return 0
 
     @property
     def cost(self) -> FlopCounts:

@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,12 @@ def latest_lines(file: Path) -> list[dict[str, Any]]:
             with suppress(InputError):
                 lines.append(_parse(text, file, 0))
     return lines
+
+
+def step_tokens(lines: Sequence[Mapping[str, Any]]) -> list[float]:
+    """Return the tokens that each line's step took, which a branch may have changed."""
+    totals = [(0, 0), *((line["step"], line["tokens"]) for line in lines)]
+    return [(tokens - before) / max(1, step - earlier) for (earlier, before), (step, tokens) in pairwise(totals)]
 
 
 def latest_value(file: Path, key: str) -> float | None:

@@ -99,6 +99,12 @@ class ConsoleCallback(Callback):
         chosen = f"attention by {speed.attention}, losses by {speed.losses}, AdamW by {speed.optimizer}"
         chosen += ", Muon for the matrices" * (self.run.recipe.optimizer.name == "muon")
         say(f"{self.label}: {chosen}" + f"; layers by stage {split}" * (len(split) > 1))
+        if (fates := trainer.heads_imported) is not None and (imported := self.run.imported):
+            dropped = [
+                f"the head of {name} is dropped" for name in imported.source.objectives if name not in {*fates, "ntp"}
+            ]
+            parts = ["the optimizer starts afresh", *(f"{name} {fate}" for name, fate in fates.items()), *dropped]
+            say(f"{self.label}: the backbone is that of {imported.source.folder}; {'; '.join(parts)}")
         self.progress = Progress(self.label, self.step + 1, self.run.last_step)
 
     def log(self, trainer: Trainer, metrics: Metrics) -> None:

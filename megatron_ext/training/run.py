@@ -1,7 +1,8 @@
 """Resolves a training run: a recipe together with the data that it was checked against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from ..objectives.registry import BUILT_IN, chosen_objectives, code_checksum
 from ..runs.directory import RECORD, RunDirectory
 from ..runs.history import read_history
 from ..runs.identity import IMPORTED, differences, experiment_of
+from ..runs.lineage import Lineage
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class Run:
     recipe: Recipe
     mixture: Mixture
     model: LlamaConfig
-    last_step: int
     imported: Imported | None
     plugins: dict[str, str]  # the checksum of each plug-in's code
+    lineage: Lineage = field(default_factory=Lineage)
 
     @classmethod
     def plan(cls, recipe: Recipe) -> "Run":
@@ -50,7 +52,8 @@ class Run:
         dataset = mixture.sources[0].dataset
         imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
-        steps = count_steps(recipe.train, mixture.seq_len, mixture.rows)
+        count_steps(recipe.train, mixture.seq_len, mixture.rows)  # which refuses a budget of less than a step
+        mixture.chat_template()
         chosen = chosen_objectives(recipe.objectives, recipe.plugins)
         plugins = {
             name: code_checksum(kind) for name, (kind, _) in chosen.items() if kind not in (NextToken, *BUILT_IN)
@@ -58,7 +61,11 @@ class Run:
         for name, stream in declared_streams(chosen, model := recipe.model.sized(vocab_size)).items():
             if isinstance(stream, Encoder):
                 check_tensor_split(stream.model, recipe.parallel.tp, f"objectives.{name}")
-        return cls(recipe, mixture, model, steps, imported, plugins)
+        return cls(recipe, mixture, model, imported, plugins)
+
+    @cached_property
+    def last_step(self) -> int:
+        return count_steps(self.recipe.train, self.mixture.seq_len, self.mixture.rows, self.lineage)
 
     @property
     def directory(self) -> RunDirectory:
@@ -74,8 +81,9 @@ class Run:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         """Return the files that go into each checkpoint, and from there into the export."""
-        ours = self.tokenizer
-        return self.imported.tokenizer_files(ours, self.trains_backbone) if self.imported else ours.files()
+        ours, chat = self.tokenizer, self.mixture.chat_template()
+        files = self.imported.tokenizer_files(ours, self.trains_backbone) if self.imported else ours.files()
+        return chat.added_to(files, ours) if chat and self.trains_backbone else files
 
     @property
     def dtype(self) -> torch.dtype:
@@ -86,7 +94,11 @@ class Run:
         return self.recipe.train.global_batch * self.mixture.seq_len
 
     def order(self) -> Order:
-        return self.mixture.order(self.recipe.train.global_batch, self.recipe.seed, self.recipe.train.skip_batches)
+        train = self.recipe.train
+        return self.mixture.order(train.global_batch, self.recipe.seed, train.skip_batches, self.lineage.stretches)
+
+    def tokens_at(self, step: int) -> int:
+        return self.lineage.tokens_at(step, self.step_tokens)
 
     def experiment(self) -> dict[str, Any]:
         contents = {f"plugins.{name}": code for name, code in self.plugins.items()}
@@ -95,9 +107,10 @@ class Run:
 
     def description(self, teacher: Checkpoint | None, parent: tuple[int, str] | None) -> RunDescription:
         untrained_import = None if self.trains_backbone else self.imported
+        lengths = [self.mixture.seq_len, *(each.seq_len for each in self.lineage.stretches)]
         return RunDescription(
             model=self.model,
-            seq_len=max(self.mixture.seq_len, self.imported.context if self.imported else 0),
+            seq_len=max(*lengths, self.imported.context if self.imported else 0),
             tokenizer=self.mixture.sources[0].dataset.manifest.tokenizer.fingerprint,
             reverse=self.recipe.data.reverse,
             last_step=self.last_step,
@@ -106,6 +119,9 @@ class Run:
             teacher=teacher.id if teacher else None,
             experiment=self.experiment(),
             parent=parent,
+            lineage=self.lineage,
+            row_length=self.mixture.seq_len,
+            shares=self.mixture.shares,
         )
 
     def check_resumes(self, checkpoint: Checkpoint) -> None:
@@ -139,10 +155,14 @@ def open_mixture(data: Data, validation_rows: int) -> Mixture:
     return Mixture.of(datasets, data.unique_tokens, data.subset_seed, validation_rows)
 
 
-def count_steps(train: Train, seq_len: int, epoch_rows: int) -> int:
+def count_steps(train: Train, seq_len: int, epoch_rows: int, lineage: Lineage | None = None) -> int:
     """Return the number of steps. Epochs and tokens are budgets: the run takes the whole steps that fit."""
     if train.steps is not None:
         return train.steps
+    if lineage and lineage.stretches:
+        if train.tokens is None:
+            raise InputError("train.epochs: they cannot be counted across a change of data; set train.steps or tokens")
+        return lineage.step + (train.tokens - lineage.stretches[-1].tokens) // (train.global_batch * seq_len)
     if train.tokens is not None:
         key, rows = "tokens", Fraction(train.tokens, seq_len)
     else:

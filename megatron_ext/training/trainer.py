@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,20 +14,19 @@ from data_pipeline.errors import Diverged
 from data_pipeline.load.mixture import Mixture
 from data_pipeline.rows import Ints
 
-from ..checkpoint.pretrained import open_weights
 from ..checkpoint.saving import TensorShard
-from ..checkpoint.store import WEIGHT, Checkpoint, CheckpointMetadata, load_weights
+from ..checkpoint.store import WEIGHT, Checkpoint, CheckpointMetadata
 from ..config.recipe import Optimizer, Train
 from ..engine.backends import check_fp8, resolve_backends
 from ..engine.pipeline import Engine
-from ..engine.stage import Stage, Unit
-from ..model.initialize import initialize
+from ..engine.stage import Stage
 from ..objectives.accumulator import LossAccumulator
-from ..objectives.base import TEACHER, Corpus
+from ..objectives.base import Corpus
 from ..objectives.chosen import predictor_of
-from ..parallel.layers import Placement, placements
+from ..parallel.layers import placements
 from ..parallel.mesh import Mesh
 from .batches import BatchLoader
+from .first_weights import FirstWeights, saves
 from .run import Run, model_spec
 
 WINDOW = 64
@@ -71,7 +71,7 @@ class Trainer:
         self.mesh = mesh = Mesh.create(recipe.parallel, device)
         self.description = run.description(teacher, resume.record.run.parent if resume else None)
         shape, layout = teacher.record.run.model if teacher else None, recipe.parallel
-        self.spec = spec = model_spec(recipe, run.model, run.mixture.seq_len, shape)
+        self.spec = spec = replace(model_spec(recipe, run.model, run.mixture.seq_len, shape), joined=run.lineage.joined)
         if recipe.train.precision == "fp8":
             check_fp8(mesh.device)
         shapes = [stream.model for stream in spec.encoders.values()]
@@ -79,12 +79,12 @@ class Trainer:
         corpus = corpus_of(run.mixture, run.model.vocab_size) if mesh.last and recipe.objectives else None
         split = spec.cost.split(mesh.pipeline, layout.split)
         self.stage = Stage(spec, self.speed, mesh.pipeline, split, mesh.tensor, layout.sequence, corpus)
-        self.frozen: list[TensorShard] = []  # our part of a frozen backbone, before any rounding to bf16
-        fill = self._filler(teacher, resume)
+        self.first_weights = fill = FirstWeights(run, mesh, self.description.export_dtype, teacher, resume)
         self.engine = Engine(self.stage, mesh, recipe.train, recipe.optimizer, layout.zero, fill)
         reverse = recipe.data.reverse
         self.batches = BatchLoader(run.mixture, run.order(), mesh, spec, recipe.train, run.last_step, reverse)
         self.skipper = SpikeSkipper(recipe.train)
+        self.heads_imported = mesh.from_last_stage(fill.fates) if run.imported and not resume else None
         if resume is not None:
             self._restore(resume)
             self.skipper = SpikeSkipper(recipe.train, resume.record.recent_norms, resume.record.skipped_in_a_row)
@@ -95,7 +95,7 @@ class Trainer:
         micro_batches, accumulator = self.batches.train(step), LossAccumulator()
         grad_norm = self.engine.train(micro_batches, step, accumulator, lr, self.skipper.limit)
         skipped = {"skipped": True} if self.skipper.skipped(grad_norm) else {}
-        position = {"step": step, "tokens": step * self.run.step_tokens}
+        position = {"step": step, "tokens": self.run.tokens_at(step)}
         return position | self._metrics(accumulator) | {"grad_norm": grad_norm, "lr": lr, **skipped}
 
     def is_due(self, every: int) -> bool:
@@ -129,7 +129,7 @@ class Trainer:
 
     def shards(self) -> list[TensorShard]:
         """List views of all that this rank saves. Each element of the model is on just one rank."""
-        return [*self.engine.optimizer.shards(copies=False), *self.frozen, *self._untrained(copies=False)]
+        return [*self.engine.optimizer.shards(copies=False), *self.first_weights.frozen, *self._untrained(copies=False)]
 
     def metadata(self) -> CheckpointMetadata:
         return CheckpointMetadata(
@@ -152,42 +152,20 @@ class Trainer:
         self.engine.evaluate(self.batches.of_one_token(self.run.tokenizer.eos), 0, accumulator := LossAccumulator())
         return accumulator.first_end
 
-    def _filler(self, teacher: Checkpoint | None, resume: Checkpoint | None) -> Callable[[Unit], None]:
-        """Return what gives a unit its first weights. `_restore` then overwrites all that a checkpoint has trained."""
-        recipe, imported = self.run.recipe, self.run.imported
-        teachers = teacher.tensors() if teacher else None
-        files = resume.tensors() if resume else open_weights(imported.folder) if imported else None
-
-        def fill(unit: Unit) -> None:
-            if unit.stream == TEACHER and teachers:
-                load_weights(unit.module, teachers, f"{WEIGHT}model{unit.name.removeprefix(TEACHER)}")
-            elif files is None or unit.owner:
-                initialize(unit.module, recipe.seed, recipe.model.init_std, unit.name)
-            elif recipe.model.frozen or not resume:
-                load_weights(unit.module, files, WEIGHT * bool(resume) + unit.name)
-                for place in placements(unit.module, WEIGHT + unit.name) if recipe.model.frozen else ():
-                    if self._saves(place):
-                        values = place.parameter.data.to(getattr(torch, self.description.export_dtype))
-                        self.frozen.append(TensorShard(place.name, place.full_shape, place.offset, values))
-
-        return fill
-
-    def _saves(self, place: Placement) -> bool:
-        """Say whether this rank is the one that saves a parameter which the optimizer does not hold."""
-        return self.mesh.data.rank == 0 and (place.sharded or self.mesh.tensor.rank == 0)
-
     def _untrained(self, copies: bool) -> Iterator[TensorShard]:
         """Yield the objectives' parameters that get no gradient, and so are unknown to the optimizer."""
         for place in placements(self.stage.objectives, f"{WEIGHT}objectives") if self.mesh.last else ():
-            if not place.parameter.requires_grad and (copies or self._saves(place)):
+            if not place.parameter.requires_grad and (copies or saves(self.mesh, place)):
                 yield TensorShard(place.name, place.full_shape, place.offset, place.parameter.data)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         tensors = checkpoint.tensors()
         untrained = [shard for shard in self._untrained(copies=True) if shard.name in tensors.tensors]
+        new = [f"/objectives.{name}." for name, each in self.spec.joined.items() if each.step == self.step]
         for shard in [*self.engine.optimizer.shards(copies=True), *untrained]:
-            tensors.require(shard.name, shard.full_shape)
-            tensors.read_into(shard.name, shard.offset, shard.values)
+            if not any(prefix in shard.name for prefix in new):
+                tensors.require(shard.name, shard.full_shape)
+                tensors.read_into(shard.name, shard.offset, shard.values)
         self.engine.optimizer.adopt_shards(checkpoint.record.updates)
 
     def _metrics(self, accumulator: LossAccumulator) -> Metrics:

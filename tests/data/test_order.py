@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_pipeline.errors import InputError
-from data_pipeline.load.order import Order, Subset, permutation
+from data_pipeline.load.order import Order, Stretch, Subset, permutation
 from data_pipeline.rows import Row
 from data_pipeline.writing import write_dataset
 
@@ -138,3 +138,32 @@ def test_a_mixture_shares_the_budget_by_weight_and_validates_each_source(tmp_pat
     assert text != rows and last["val/loss"] == pytest.approx(0.75 * text + 0.25 * rows)
     with pytest.raises(InputError, match=f"data.unique_tokens: 250 are asked of {row_data}, which has 93"):
         job.but("data.unique_tokens=1000", tmp_path / "greedy").plan()
+
+
+STRETCHES = st.lists(
+    st.tuples(st.integers(1, 7), st.integers(0, 9), st.sampled_from([None, 0.5, 0.25])), min_size=2, max_size=4
+)
+
+
+@given(st.integers(1, 60), STRETCHES, st.integers(1, 7))
+def test_across_branches_a_source_repeats_and_skips_no_row(size, stretches, last_slots):
+    """Each stretch has its own batch size, steps and share of the source, which is at times left out."""
+    subset, earlier, drawn = Subset(size, 4, size, 0), [], []
+    for number, (slots, steps, share) in enumerate([*stretches, (last_slots, 3 * size, 1)]):
+        keys = {None: ["other"], 1: ["ours"]}.get(share, ["ours", "other"][:: (-1) ** number])
+        shares = [1] if len(keys) == 1 else [share if key == "ours" else 1 - share for key in keys]
+        order, start = (
+            Order([subset] * len(keys), shares, slots, 0, (), earlier, keys),
+            earlier[-1].last_step if earlier else 0,
+        )
+        picks = [order.pick(step, slot) for step in range(start + 1, start + steps + 1) for slot in range(slots)]
+        if share == 1:  # alone, its rows come in the order of their epochs
+            before, last = Counter(drawn), [index for _, index in picks]
+        drawn += [index for source, index in picks if keys[source] == "ours"]
+        earlier = [*earlier, Stretch(start + steps, 0, slots, 1, keys, shares)]
+    assert order.usage(0, start + steps) == (len(drawn), size)
+    # Wherever an epoch ends, every row has been read equally often.
+    end, epochs = order.lanes[0].next_epoch(0)
+    for more in range(2):
+        if end + more * size <= len(last):
+            assert before + Counter(last[: end + more * size]) == Counter(dict.fromkeys(range(size), epochs + more))

@@ -14,11 +14,13 @@ from reference import Document, Reference, documents_of, llama
 from data_pipeline.errors import InputError
 from data_pipeline.rows import expand
 from data_pipeline.writing import write_dataset
+from megatron_ext import with_objectives
 from megatron_ext.config.model import LlamaConfig
 from megatron_ext.eval.generation import Decoder
 from megatron_ext.objectives import Batch, Context
 from megatron_ext.objectives.bst import BeliefState
 from megatron_ext.objectives.mtp_skip import MtpSkip
+from megatron_ext.training.trainer import corpus_of
 
 # The default warm-up would leave too little of an objective's gradient in the backbone for an error in it to show.
 OBJECTIVES = {
@@ -307,3 +309,25 @@ def test_a_schedule_scales_an_objective_from_step_to_step(tmp_path, text_data):
     assert [line["weight/mtp"] for line in job.metrics()] == [2, 2, 1.5, 1, 1]
     for line in job.metrics():
         assert line["loss"] == pytest.approx(line["loss/ntp"] + line["weight/mtp"] * line["loss/mtp"])
+
+
+def test_with_objectives_gives_the_trainers_losses_and_gradients(trained, rows, row_data, tmp_path):
+    """On the packed rows of the run with every objective, less the one that needs a teacher."""
+    from transformers import AutoModelForCausalLM
+
+    job = trained("1x1x1")["all"].but("objectives.fsp_revlm=off teacher.path=null", tmp_path / "run")
+    train(job)
+    command("export", job.folder / "checkpoints/step-00000001", "--out", tmp_path / "hf")
+    corpus, objectives = corpus_of(job.plan().student.mixture, 307), job.recipe().objectives
+    model = with_objectives(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), corpus=corpus, z_loss=0.05, **objectives
+    )
+    model.train().objective_steps += 1
+    batch = Batch.unpack(torch.from_numpy(expand(rows)))
+    labels = batch.labels.roll(1, 1)
+    loss = model(input_ids=batch.tokens, position_ids=batch.positions, labels=labels.masked_fill(labels < 0, -100)).loss
+    loss.backward()
+    logged = {key: value for key, value in job.metrics()[1].items() if key.startswith("loss")}
+    assert {key: model.losses()[key] for key in logged} == pytest.approx(logged, rel=1e-5)
+    gradients = {name: each.grad for name, each in model.named_parameters()}
+    assert_close(*map(with_gamma_beside_its_norm, (gradients, second_gradients(job))), 1e-5)

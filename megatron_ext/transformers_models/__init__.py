@@ -1,0 +1,1 @@
+"""Puts the objectives on any `transformers` causal language model, for a training loop that is not ours."""
