@@ -1,23 +1,29 @@
 """A whole step, with clipping and AdamW, against transformers' Llama with plain autograd losses, eager and compiled.
+The same Llama also runs in the same loop under `with_objectives`.
 
 python benchmarks/peers.py [the options of `foresight bench`]
 """
 
 import argparse
+import copy
 import gc
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from megatron_ext import with_objectives
 from megatron_ext.checkpoint.hugging_face import to_hugging_face
 from megatron_ext.cli.arguments import add_workload_options
 from megatron_ext.cli.bench import workload_from
 from megatron_ext.planning.bench.measure import best_seconds
 from megatron_ext.planning.bench.table import choose, describe
 from megatron_ext.planning.bench.workloads import alone
+
+WRAPPED = "with_objectives"
 
 
 class Peer(nn.Module):
@@ -49,19 +55,22 @@ def peer_steps(workload, compiled):
     """In bf16, the weights stay fp32 under autocast."""
     with workload.device:
         model = Peer(workload)
-    adam, tokens = torch.optim.AdamW(model.parameters(), 1e-6, fused=True), workload.batch().tokens
+    settings = {name: config.model_dump() for name, (_, config) in workload.chosen.items()}
+    wrapped, tokens = with_objectives(copy.deepcopy(model.llama), **settings), workload.batch().tokens
+    optimizers = {each: torch.optim.AdamW(each.parameters(), 1e-6, fused=True) for each in (model, wrapped)}
 
-    def step(forward):
+    def step(forward, model):
         for _ in range(workload.micro_batches):
             with torch.autocast(workload.device.type, enabled=workload.dtype == torch.bfloat16, dtype=torch.bfloat16):
                 loss = forward(tokens)
             loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        adam.step()
-        adam.zero_grad()
+        optimizers[model].step()
+        optimizers[model].zero_grad()
 
     forwards = {"transformers": model} | ({"transformers, compiled": torch.compile(model)} if compiled else {})
-    return {name: lambda forward=forward: step(forward) for name, forward in forwards.items()}
+    steps = {name: partial(step, forward, model) for name, forward in forwards.items()}
+    return {WRAPPED: partial(step, lambda ids: wrapped(input_ids=ids, labels=ids).loss, wrapped)} | steps
 
 
 def main(words=None):
@@ -77,8 +86,9 @@ def main(words=None):
             with workload.step() as ours:
                 works = {"ours": ours, **peer_steps(workload, not arguments.eager_only)}
                 seconds = best_seconds(works, base.device, arguments.repeats)
-            ratios = (f"{seconds[peer] / seconds['ours']:.2f}x as fast as {peer}" for peer in list(works)[1:])
-            print(f"{name}: {seconds['ours']:.2f} s a step, {'; '.join(ratios)}", flush=True)
+            for which, label in (("ours", name), (WRAPPED, f"{name}, {WRAPPED}")):
+                ratios = (f"{seconds[peer] / seconds[which]:.2f}x as fast as {peer}" for peer in list(works)[2:])
+                print(f"{label}: {seconds[which]:.2f} s a step, {'; '.join(ratios)}", flush=True)
             del works, ours
             gc.collect()
 

@@ -122,9 +122,10 @@ def greedy_matches_transformers(run, prompt):
     ids = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
     )
-    text = tokenizer.decode(model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :], skip_special_tokens=True)
-    options = "--chat", "--prompt", prompt, "--max-new-tokens", 40, "--draft", 3
-    return bool(text) and [command("generate", each, *options) for each in (run, run / "hf")] == [text] * 2
+    tokens = model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :].tolist()
+    ours = [Decoder(each).generate(prompt, chat=True, max_new_tokens=40, draft=3)[0] for each in (run, run / "hf")]
+    printed = command("generate", run, "--chat", "--prompt", prompt, "--max-new-tokens", 40, "--draft", "none")
+    return [each.tokens for each in ours] == [tokens] * 2 and printed == ours[0].text
 
 
 def test_the_chain_ends_in_a_chat_model_that_drafts(tmp_path, corpus):
