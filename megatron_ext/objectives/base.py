@@ -198,7 +198,8 @@ class _DrawnOnceBuilt(ABCMeta):
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         objective = super().__call__(*arguments, **keywords)
         name, (seed, std) = getattr(objective, "name", ""), objective._drawn_by
-        if any(isinstance(part, Sharded) and part.weight._version for part in objective.modules()):
+        weights = [part.weight for part in objective.modules() if isinstance(part, Sharded)]
+        if any(not weight.is_inference() and weight._version for weight in weights):
             raise ValueError(f"objective {name} fills a sharded layer, whose weights are drawn later; give it `std`")
         if std is not None:
             initialize(objective, seed, std, f"objectives.{name}")
