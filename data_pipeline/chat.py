@@ -1,7 +1,6 @@
 """Renders conversations with a chat template, as transformers does, and finds the assistant's tokens."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +43,10 @@ class ChatTemplate(BaseModel):
     @classmethod
     def of(cls, name: str, tokenizer: Tokenizer) -> "ChatTemplate":
         """Return the template of the tokenizer with that name, or the plain one."""
-        config = ModelFolder(path).tokenizer()[1] if (path := locate_tokenizer(name)).is_dir() else {}
+        if (path := locate_tokenizer(name)).is_dir():
+            config = ModelFolder(path).tokenizer()[1]
+        else:  # a sentencepiece model, which may have a config beside it
+            config = ModelFolder(path.parent).read(TOKENIZER_FILES[1])
         ends = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         config |= {key: tokenizer.backend.id_to_token(token) for key, token in ends.items()}
         return cls.in_config(config) or cls(template=PLAIN, special_tokens={key: config[key] for key in ends})
@@ -69,7 +71,9 @@ class ChatTemplate(BaseModel):
         text, spans = self._render(messages, tools, reply)
         if not (reply or MARKS_TURNS.search(self.template)):
             spans = [
-                self._span(text, messages, n, tools) for n, m in enumerate(messages) if m["role"] == ASSISTANT and n
+                self._span(text, messages, n, tools, special)
+                for n, m in enumerate(messages)
+                if m["role"] == ASSISTANT and n
             ]
         cuts = sorted({at.start() + 1 for each in hidden.values() for at in re.finditer(re.escape(each), text)})
         for plain, disguised in hidden.items():
@@ -117,17 +121,21 @@ class ChatTemplate(BaseModel):
             raise InputError(f"the chat template refuses the conversation {_start_of(messages)}: {error}") from None
         return text, spans[0] if spans else []
 
-    def _span(self, text: str, messages: Messages, turn: int, tools: Any) -> tuple[int, int]:
+    def _span(self, text: str, messages: Messages, turn: int, tools: Any, special: list[str]) -> tuple[int, int]:
         """Find a turn that the template does not mark, by rendering the conversation up to its start and its end."""
         before = self._render(messages[:turn], tools, reply=True)[0]
-        with_it = self._render(messages[: turn + 1], tools, reply=False)[0]
-        after = os.path.commonprefix([text, with_it]).rstrip()  # noqa: RUF071, since these are no paths
-        if not text.startswith(before) or len(after) <= len(before):
-            raise InputError(
-                f"the chat template rewrites earlier turns of the conversation {_start_of(messages)}; "
-                "mark the assistant's in it with {% generation %} and {% endgeneration %}"
-            )
-        return len(before), len(after)
+        with_it, content = self._render(messages[: turn + 1], tools, reply=False)[0].rstrip(), messages[turn]["content"]
+        if text.startswith(before):
+            if text.startswith(with_it) and len(with_it) > len(before):
+                return len(before), len(with_it)
+            # Some templates write the last turn in a way of its own. An earlier one is then its text and an end token.
+            ends = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+            if found := re.compile(rf"\s*{re.escape(content.strip())}\s*({ends})").match(text, len(before)):
+                return found.span()
+        raise InputError(
+            f"the chat template rewrites earlier turns of the conversation {_start_of(messages)}; "
+            "mark the assistant's in it with {% generation %} and {% endgeneration %}"
+        )
 
 
 def matching_special_tokens(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

@@ -1,9 +1,8 @@
 """Fits probes to a run's states, on its validation rows and on one device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ def analyse_run(run: RunDirectory, model: Model, tokens: int) -> tuple[list[Plot
     """Return the plots, the spectrum first, and the Gram matrix [D, D] of the final states."""
     assert model.checkpoint is not None
     device, source, recipe = torch.device(chosen_devices([])[0]), Source.of(model), run.recipe()
-    network = source.network(device, source.drafter(None, []), 0, list(map(Path, recipe.plugins)))
+    network = replace(source, lone_eos=None).network(device, source.drafter(None, []), 0)  # probes need no decoder
     sample = _sample(open_mixture(recipe.data, tokens), network, tokens, device)
     plots = [_spectrum(sample), _token_probes(sample), *_recurrence(sample, network)]
     if pinned := model.checkpoint.record.run.teacher:

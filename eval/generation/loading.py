@@ -121,13 +121,17 @@ class Source:
         attention = next((name for name in usable if name.startswith(wanted)), "sdpa")
         predict = None
         if self.lone_eos is not None:
-            chosen = chosen_objectives(self.objectives, list(map(str, plugins)))
+            known, files = ["ntp", *Registry(plugins).names], list(map(str, plugins))
+            chosen = chosen_objectives(
+                {each: self.objectives[each] for each in self.objectives if each in known}, files
+            )
             predict = load_predictor(
                 chosen, llama, self.lone_eos, lambda module, name: load_weights(module, self.weights, WEIGHT + name)
             )
             if predict is None:
                 raise InputError(
-                    "the model was trained with objectives.ntp.weight=0, and none of its objectives decodes"
+                    "the model was trained with objectives.ntp.weight=0, and none of its objectives decodes; "
+                    "if a plug-in's does, give --plugin"
                 )
         return Network(llama, head, drafter.to(device, dtype) if drafter else None, tokens, attention, predict)
 

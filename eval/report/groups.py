@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from megatron_ext.jobs.sweep import EQUAL_FLOPS
+
 from .runs import LOSS, SCHEDULE, Record
 
 
@@ -25,6 +27,12 @@ class Group:
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+
+
+def _unlike(records: Sequence[Record]) -> list[str]:
+    """Name the conditions in which runs differ, but should not."""
+    steps = {record.conditions.get("steps") for record in records if EQUAL_FLOPS not in record.method}
+    return [key for key in differing([each.conditions for each in records]) if key != "steps" or len(steps) > 1]
 
 
 def group_records(records: list[Record]) -> list[Group]:
@@ -48,7 +56,7 @@ def baseline_of(group: Group, groups: list[Group]) -> Group | None:
 
 def cautions(groups: list[Group]) -> list[str]:
     runs, found = [group for group in groups if group.first.folder], []
-    if keys := differing([group.first.conditions for group in runs]):
+    if keys := _unlike([group.first for group in runs]):
         found.append(f"These runs differ in more than the objective: {', '.join(keys)}.")
     if len(validation_sets(groups)) > 1:
         found.append("These runs were validated on different rows, so each set of rows has columns of its own.")
@@ -62,7 +70,7 @@ def cautions(groups: list[Group]) -> list[str]:
         if len(set(seeds)) < len(seeds):
             found.append(f"{group.label} has a seed twice, so its standard error is too small.")
         if baseline := baseline_of(group, groups):
-            if keys := differing([group.first.conditions, baseline.first.conditions]):
+            if keys := _unlike([group.first, baseline.first]):
                 found.append(f"{group.label} is compared with an NTP run that differs in {', '.join(keys)}.")
             if seeds != [record.seed for record in baseline.records]:
                 found.append(f"{group.label} has other seeds than NTP.")
@@ -78,16 +86,24 @@ def cautions(groups: list[Group]) -> list[str]:
 def _label(record: Record, records: list[Record]) -> str:
     if record.objectives is None:
         return record.name
-    runs = [each for each in records if each.folder]
-    method_keys = differing([each.method for each in runs if each.objectives == record.objectives])
+    runs, shortened = [each for each in records if each.folder], EQUAL_FLOPS in record.method
+    method_keys = differing(
+        [
+            each.method
+            for each in runs
+            if each.objectives == record.objectives and (EQUAL_FLOPS in each.method) == shortened
+        ]
+    )
     values = {key: record.method.get(key) for key in method_keys}
-    values |= {key: record.conditions.get(key) for key in differing([each.conditions for each in runs])}
+    values |= {key: record.conditions.get(key) for key in _unlike(runs)}
     if "data" in values:
         datasets = list(dict.fromkeys(str(each.conditions["data"]) for each in runs))
         values["data"] = datasets.index(str(values["data"])) + 1
     short_names = {key: key.rpartition(".")[2] if key.count(".") > 1 else key for key in values}
     details = ", ".join(f"{short_names[key]}={value}" for key, value in values.items())
-    return (" + ".join(record.objectives) or "ntp") + (f" ({details})" if details else "")
+    return (
+        (" + ".join(record.objectives) or "ntp") + " at equal FLOPs" * shortened + (f" ({details})" if details else "")
+    )
 
 
 def validation_sets(groups: list[Group]) -> dict[str, str]:

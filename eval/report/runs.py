@@ -15,6 +15,7 @@ from data_pipeline.manifest import checksum
 from megatron_ext.checkpoint.store import SCORE, Checkpoint, whole_checkpoints
 from megatron_ext.config.merging import LENGTHS, flatten
 from megatron_ext.config.recipe import Recipe
+from megatron_ext.jobs.sweep import EQUAL_FLOPS
 from megatron_ext.jobs.teacher import teacher_path
 from megatron_ext.objectives.base import TEACHER, Objective
 from megatron_ext.objectives.chosen import declared_streams, given_streams
@@ -121,6 +122,7 @@ def _read_run(folder: Path, name: str) -> Record:
         teacher = _teacher_of(recipe, run, last)
         if teacher is not None or not last.record.run.teacher:
             token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
+            token_flops = last.record.run.token_flops or token_flops
             hours = _hours_with_teacher(recipe, metrics, teacher)
         if teacher is not None:
             if teacher.record.step < last.record.run.last_step and not recipe.teacher.train.keys() & set(LENGTHS):
@@ -130,6 +132,7 @@ def _read_run(folder: Path, name: str) -> Record:
             config = teacher.record.run.model
             method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
     objectives = sorted(recipe.added_objectives)
+    method |= {EQUAL_FLOPS: True} if EQUAL_FLOPS in (recipe.wandb.name or "").split("-") else {}  # a study names it so
     metrics |= {AHEAD + key: {steps: value} for key, value in _looking_ahead(analysis, decoding, steps).items()}
     about = recipe.seed, objectives, method, conditions
     return Record(
@@ -218,7 +221,7 @@ def _teacher_of(recipe: Recipe, run: RunDirectory, student: Checkpoint) -> Check
 def _flops(
     recipe: Recipe, student: Checkpoint, teacher: Checkpoint | None, seq_len: int, metrics: dict[str, Series]
 ) -> tuple[float, float]:
-    """Return the FLOPs per token and before the first step. No plug-in's code is run, so each counts as one layer."""
+    """Return the FLOPs per token and before the first step. A plug-in counts as one layer: none is run."""
     kinds: dict[str, type[Objective]] = {kind.name: kind for kind in (NextToken, *BUILT_IN)}
     chosen = {
         name: (kinds[name], kinds[name].Config(**given)) if name in kinds else (BUILT_IN[0], Objective.Config())

@@ -1,6 +1,7 @@
 """Opens trained models: a run, a checkpoint or a Hugging Face Llama for `model.init_from`, and a teacher."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from data_pipeline.sentencepiece_models import MODEL_FILE
 from data_pipeline.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
 
 from ..config.model import LlamaConfig
+from ..config.recipe import resolved
 from ..model.llama import Llama
 from ..model.streams import EncoderModel
 from ..objectives.chosen import teacher_stream
@@ -42,6 +44,8 @@ class Pretrained:
     @classmethod
     def locate(cls, source: str, weights: bool = False) -> "Pretrained":
         path = Path(source).expanduser()
+        if not path.exists() and (source.startswith(("/", ".", "~")) or len(path.parts) > 2):
+            raise InputError(f"{source}: there is no such folder")
         if not ((path / RECORD).exists() or RunDirectory(path).exists):
             return cls(ModelFolder.locate(source, weights).path)
         checkpoint = Checkpoint.latest(path)
@@ -109,6 +113,16 @@ def inference_tokenizer(folder: ModelFolder) -> tuple[tokenizers.Tokenizer, dict
         config |= {"chat_template": template, "split_special_tokens": False}
     converted.backend.encode_special_tokens = config["split_special_tokens"]
     return converted.backend, config
+
+
+def stand_in(source: str, *runs: str | None) -> str | None:
+    """Name a checkpoint of one of `runs` that began from a local `source` which is gone, to take its place."""
+    for run in () if Path(source).expanduser().exists() else filter(None, runs):
+        with suppress(InputError):
+            checkpoint = Checkpoint.latest(Path(run).expanduser())
+            if checkpoint.record.run.experiment["model.init_from"] == str(resolved(source)):
+                return str(checkpoint.folder)
+    return None
 
 
 @about("model.init_from")

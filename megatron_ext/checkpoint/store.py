@@ -48,6 +48,7 @@ class RunDescription(BaseModel):
     parent: tuple[int, str] | None = None  # the step and the id of the checkpoint that it branched from
     lineage: Lineage = Lineage()
     row_length: int | None = None  # `seq_len` is the longest context that the model has had
+    token_flops: float | None = None  # of a training step, plug-ins included
     shares: list[float] = []  # of the mixture's sources, unrounded
 
     @property

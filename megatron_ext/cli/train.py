@@ -25,6 +25,8 @@ from ..jobs.teacher import needs_teacher
 from ..launch.local import LocalRanks
 from ..launch.world import given_rank
 from ..monitoring.progress import say, warn
+from ..objectives.chosen import predictor_of
+from ..objectives.registry import chosen_objectives
 from ..planning.estimate import Estimator
 from ..planning.hardware import local_hardware
 from ..planning.layouts import fit_to_this_machine
@@ -94,7 +96,8 @@ def _say_what_next(job: Job, arguments: Namespace) -> None:
     if reason := not_a_llama(run.recipe.objectives, run.recipe.model.frozen):
         say(f"It has no export: {reason}.")
     verb, use = "sample from", ["generate", folder, "--prompt", "def ", "--max-new-tokens", 50, "--temperature", 0.8]
-    if run.recipe.data.testbed:  # a testbed's tokens are not text
+    decodes = not reason or predictor_of(chosen_objectives(run.recipe.objectives, run.recipe.plugins))
+    if run.recipe.data.testbed or not decodes:  # a testbed's tokens are not text
         verb, use = "analyse", ["analyse", folder]
     say(f"Next, train for longer, {verb} it, draw its curves, or look at what it read:\n  {shlex.join(longer)}")
     for words in (use, ["report", folder, "--out", folder / "report.html"], ["data", "show", folder, "--step", 1]):

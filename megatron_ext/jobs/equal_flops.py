@@ -4,6 +4,7 @@ from data_pipeline.errors import InputError
 
 from ..config.merging import LENGTHS
 from ..config.recipe import Recipe
+from ..objectives.base import TEACHER
 from ..objectives.cost import count_flops
 from ..training.run import count_steps, model_spec
 from .teacher import needs_teacher, teacher_recipe
@@ -17,8 +18,12 @@ def steps_at_equal_flops(recipe: Recipe, vocab_size: int, seq_len: int) -> int:
     # All in FLOPs for one column of a batch.
     plain = count_flops(model, {}, seq_len, {}, recipe.model.frozen).total * recipe.train.global_batch
     budget = count_steps(recipe.train, seq_len, 0) * plain
-    step = model_spec(recipe, model, seq_len, shape).cost.total * recipe.train.global_batch
+    cost = model_spec(recipe.changed(teacher={"states": "online"}), model, seq_len, shape).cost
+    step = cost.total * recipe.train.global_batch
     if teacher and shape:
+        if recipe.teacher.states == "stored" and recipe.data.unique_tokens:  # then it reads each row once
+            step -= cost.of_encoder(TEACHER) * recipe.train.global_batch
+            budget -= cost.of_encoder(TEACHER) * recipe.data.unique_tokens / seq_len
         its_step = count_flops(shape, {}, seq_len, {}).total * teacher.train.global_batch
         if any(recipe.teacher.train.get(key) for key in LENGTHS):
             budget -= count_steps(teacher.train, seq_len, 0) * its_step

@@ -5,7 +5,9 @@ from itertools import compress
 from typing import Literal
 
 from data_pipeline.errors import InputError
+from data_pipeline.hugging_face import GENERATION_CONFIG
 
+from ..checkpoint.export import tokenizer_files
 from ..checkpoint.store import Checkpoint, newest_whole, recover
 from ..config.merging import LENGTHS
 from ..config.recipe import Recipe
@@ -58,6 +60,13 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
         student = replace(student, lineage=resumed.record.run.lineage)
     elif recipe.branch_from:
         student, parent = branch_of(student)
+    if recipe.branch_from and (origin := resumed or parent) and GENERATION_CONFIG in origin.record.files:
+        student = replace(student, inherited=tokenizer_files(origin))
+    source = student.imported and student.imported.source.checkpoint
+    if source and source.record.run.reverse != recipe.data.reverse:
+        raise InputError(
+            f"model.init_from: {source.folder} reads in the other direction; name its export if you mean that"
+        )
     if resumed and resumed.record.step > student.last_step:
         raise InputError(
             f"train.steps: {student.directory.path} is at step {resumed.record.step}, past {student.last_step}; "

@@ -9,7 +9,7 @@ from data_pipeline.errors import InputError, about
 from ..config.loading import parse_recipe
 from ..config.merging import Tree, file_layers, find, merge, override_layer
 from ..config.model import TransformerConfig
-from ..config.recipe import Recipe, not_a_llama, resolved
+from ..config.recipe import Recipe, not_a_llama, ntp_weight, resolved
 from ..config.section import parse_section
 from ..runs.directory import RunDirectory, read_recipe_file
 from ..runs.migrations import earlier_behaviour
@@ -44,6 +44,8 @@ def from_tree(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
 
     chosen = chosen_objectives(recipe.objectives, recipe.plugins).items()
     objectives = {name: config.model_dump(mode="json") for name, (_, config) in chosen}
+    if recipe.train.z_loss and not ntp_weight(objectives):
+        raise InputError("train.z_loss: it is part of NTP, whose weight is 0; remove it")
     if recipe.evaluation.tasks and (reason := not_a_llama(objectives, recipe.model.frozen)):
         raise InputError(f"evaluation.tasks: they need an export, but {reason}; set it to []")
     return recipe.model_copy(update={"objectives": objectives})
@@ -53,7 +55,7 @@ def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
     """Return a recipe, or a study's base, with all but its objectives' keys checked. Only an import loads torch."""
     tree = {key: value for key, value in tree.items() if key != "sweep"}
     if isinstance(model := tree.get("model"), dict) and isinstance(source := model.get("init_from"), str) and source:
-        tree["model"] = _with_imported_shape(model, source)
+        tree["model"] = _with_imported_shape(model, source, [tree.get(key) for key in ("run_dir", "branch_from")])
     recipe = parse_recipe(tree)
     if tree.keys() >= Recipe.model_fields.keys():  # we wrote it out in full, as for a job that is still queued
         written = [name for name, keys in recipe.objectives.items() if "schedule" in keys]
@@ -66,11 +68,12 @@ def check_keys(tree: Tree, sibling: RunDirectory | None = None) -> Recipe:
     return recipe
 
 
-def _with_imported_shape(model: Tree, source: str) -> Tree:
-    from ..checkpoint.pretrained import Pretrained  # only now, since it loads torch
+def _with_imported_shape(model: Tree, source: str, runs: list[object]) -> Tree:
+    from ..checkpoint.pretrained import Pretrained, stand_in  # only now, since it loads torch
 
+    own = stand_in(source, *(each for each in runs if isinstance(each, str)))
     with about("model.init_from"):
-        shape = Pretrained.locate(source).config().model_dump(mode="json", exclude={"vocab_size"})
+        shape = Pretrained.locate(own or source).config().model_dump(mode="json", exclude={"vocab_size"})
     shape |= {key: model[key] for key in ("rope_theta", "rope_scaling") if key in model}  # for a longer context
     shape = parse_section(TransformerConfig, shape, "model").model_dump(mode="json")
     given = {key: model[key] for key in shape if key in model}
@@ -79,4 +82,4 @@ def _with_imported_shape(model: Tree, source: str) -> Tree:
         if asked[key] != value:
             raise InputError(f"model.{key}: {source} has {value}, not {asked[key]}; remove the key")
     local = Path(source).expanduser()
-    return model | shape | {"init_from": str(resolved(local)) if local.exists() else source}
+    return model | shape | {"init_from": str(resolved(local)) if own or local.exists() else source}

@@ -56,7 +56,7 @@ def points_of(given: Any, base: Recipe) -> dict[str, Tree]:
     seeds: Axis = [(f"seed{seed}", {"seed": seed}) for seed in sweep.seeds]
     settings = {key: _axis(key, values) for key, values in keys.items()}
     axes = [axis for axis in (variants, *settings.values(), budgets, seeds) if axis]
-    if not axes or prod(map(len, axes)) * len(sweep.equal) > MAX_RUNS:
+    if not (axes or "flops" in sweep.equal) or prod(map(len, axes)) * len(sweep.equal) > MAX_RUNS:
         raise InputError(f"sweep: it must make 1 to {MAX_RUNS:,} runs; list objectives, seeds, or a key's values")
     points, unused = dict[str, Tree](), set(settings)
     for arm, variant in variants or [("", {})]:
@@ -129,8 +129,8 @@ def _variant(name: str, changes: Any, already_on: list[str], known: list[str]) -
     named = {each.strip() for each in stem.split("+")}
     if changes and not named <= set(known):
         return changes
-    exact, named = stem == name, named - {PLAIN}
-    off = [each for each in already_on if not named or (exact and each != PLAIN)]
+    exact, has_ntp, named = stem == name, PLAIN in named, named - {PLAIN}
+    off = [each for each in already_on if (has_ntp if each == PLAIN else exact or not named)]
     switches = dict.fromkeys(off) | dict.fromkeys(named, "")
     changes = changes | {"objectives": switches | merge({}, changes.get("objectives") or {}, "objectives")}
     on = {each for each, keys in changes["objectives"].items() if keys is not None} - {PLAIN}

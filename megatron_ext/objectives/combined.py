@@ -8,12 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from data_pipeline.errors import InputError
+
 from ..model.batch import Batch
 from ..model.initialize import seed_for
 from ..model.streams import Encoder
 from ..parallel.layers import Sharded
 from .accumulator import Key, LossAccumulator
-from .base import Context, CrossEntropy, Loss, Objective, Predictor, States, Term, Tokens
+from .base import Context, CrossEntropy, Divergence, Loss, Objective, Predictor, States, Term, Tokens
 from .chosen import ObjectiveSpecs, declared_streams, predictor_of, with_ntp
 from .ntp import NextToken
 from .requests import Resolver
@@ -72,6 +74,8 @@ class Objectives(nn.Module):
                     term_sum = torch.where(counted, loss.float(), 0).sum()
                     total = total + scales[key] * term_sum
                 else:
+                    if self.predictor and (isinstance(loss, Divergence) or getattr(loss, "distil", False)):
+                        raise InputError(f"objectives.{name}: it learns from NTP's distributions, so it needs NTP on")
                     if isinstance(loss, CrossEntropy):
                         accumulator.add_unlabelled(key, (counted & ~batch.labelled(loss.distance)).sum())
                     by_position, agrees = resolver.resolve(loss, counted * scales[key], backbone_weight)

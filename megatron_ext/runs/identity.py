@@ -39,4 +39,6 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 def _change(key: str, before: Any, now: Any) -> str:
     if key.startswith("plugins."):
         return "its code has changed"
-    return {"data.path": "other data", IMPORTED: "other weights"}.get(key, f"{before} -> {now}")
+    return {"data.path": "other data", IMPORTED: "other weights (of a run that went on, name the checkpoint)"}.get(
+        key, f"{before} -> {now}"
+    )

@@ -1,6 +1,6 @@
 """Resolves a training run: a recipe together with the data that it was checked against."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice
@@ -15,7 +15,7 @@ from data_pipeline.load.mixture import Mixture
 from data_pipeline.load.order import Order
 from data_pipeline.tokenizer import Tokenizer
 
-from ..checkpoint.pretrained import Imported, check_import
+from ..checkpoint.pretrained import Imported, check_import, stand_in
 from ..checkpoint.store import Checkpoint, RunDescription
 from ..config.checks import check_row_length, check_tensor_split
 from ..config.model import LlamaConfig
@@ -39,6 +39,7 @@ class Run:
     imported: Imported | None
     plugins: dict[str, str]  # the checksum of each plug-in's code
     lineage: Lineage = field(default_factory=Lineage)
+    inherited: dict[str, bytes] | None = None  # a branch's tokenizer files, which may hold a chat template
 
     @classmethod
     def plan(cls, recipe: Recipe) -> "Run":
@@ -46,11 +47,16 @@ class Run:
         for source in mixture.sources:
             source.dataset.check()
         for name, settings in recipe.objectives.items():
-            if isinstance(horizon := settings.get("horizon"), int) and horizon >= mixture.seq_len:
-                raise InputError(f"objectives.{name}.horizon: rows have only {mixture.seq_len} tokens; lower it")
+            for key in ("horizon", "min_gap"):
+                if isinstance(distance := settings.get(key), int) and distance >= mixture.seq_len:
+                    raise InputError(f"objectives.{name}.{key}: rows have only {mixture.seq_len} tokens; lower it")
         check_row_length(recipe, mixture.seq_len)
         dataset = mixture.sources[0].dataset
-        imported = check_import(recipe.model.init_from, dataset) if recipe.model.init_from else None
+        imported, origin = None, recipe.model.init_from
+        if origin and (own := stand_in(origin, recipe.run_dir, recipe.branch_from)):
+            imported = replace(check_import(own, dataset), weights=None)
+        elif origin:
+            imported = check_import(origin, dataset)
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
         count_steps(recipe.train, mixture.seq_len, mixture.rows)  # which refuses a budget of less than a step
         mixture.chat_template()
@@ -83,6 +89,7 @@ class Run:
         """Return the files that go into each checkpoint, and from there into the export."""
         ours, chat = self.tokenizer, self.mixture.chat_template()
         files = self.imported.tokenizer_files(ours, self.trains_backbone) if self.imported else ours.files()
+        files = self.inherited or files
         return chat.added_to(files, ours) if chat and self.trains_backbone else files
 
     @property

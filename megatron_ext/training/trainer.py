@@ -72,6 +72,7 @@ class Trainer:
         self.description = run.description(teacher, resume.record.run.parent if resume else None)
         shape, layout = teacher.record.run.model if teacher else None, recipe.parallel
         self.spec = spec = replace(model_spec(recipe, run.model, run.mixture.seq_len, shape), joined=run.lineage.joined)
+        self.description.token_flops = spec.cost.total
         if recipe.train.precision == "fp8":
             check_fp8(mesh.device)
         shapes = [stream.model for stream in spec.encoders.values()]

@@ -47,19 +47,23 @@ class WithObjectives:
         labels: Tensor | None = None,
         **options: Any,
     ) -> Any:
-        """Return the model's own output or, with `labels`, the loss. Logits then come only in evaluation mode."""
+        """Return the model's own output or, with `labels`, the loss. Logits then come only under `no_grad`."""
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         inputs |= {} if position_ids is None else {"position_ids": position_ids}
         if labels is None:
             return super().forward(**inputs, **options)  # type: ignore[misc]
         if input_ids is None or any(options.get(key) is not None for key in ("past_key_values", "shift_labels")):
             raise InputError("the objectives need `input_ids`, and take neither `past_key_values` nor `shift_labels`")
-        if fault := head_fault(self):
+        resized = len(self.get_output_embeddings().weight) != self.objectives.shape.vocab_size
+        if fault := head_fault(self) or (resized and "its vocabulary was resized; do that first"):
             raise InputError(f"the objectives no longer fit the model, since {fault}")
         batch, items = self._batch(inputs | {"labels": labels}), options.pop("num_items_in_batch", None)
         if is_packed(batch, attention_mask):
-            if not self._keeps_documents_apart:
-                raise InputError(f"{type(self).__name__} attends across packed documents; give it one in each row")
+            # FlashAttention finds documents by their positions only in a batch of one row.
+            if not self._keeps_documents_apart or ("flash" in self.config._attn_implementation and len(input_ids) > 1):
+                raise InputError(
+                    f"{type(self).__name__} attends across packed documents in such a batch; give it one in each row"
+                )
             inputs = {"input_ids": input_ids, "position_ids": batch.positions}  # given a mask, it would ignore these
         as_tuple = options.pop("return_dict", None) is False
         wants_layers = bool(self.objectives.settings or options.get("output_hidden_states"))
@@ -67,7 +71,7 @@ class WithObjectives:
         loss = self._loss([*(output.hidden_states or [])[:-1], output[0]], batch)
         if items is not None:  # the caller adds up its micro-batches, by transformers' convention
             loss = loss * (labels != IGNORED).sum() / items
-        logits = None if self.training else self.get_output_embeddings()(output[0])
+        logits = None if torch.is_grad_enabled() else self.get_output_embeddings()(output[0])
         hidden_states = output.hidden_states if options.get("output_hidden_states") else None
         result = CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=hidden_states)
         return result.to_tuple() if as_tuple else result
@@ -111,7 +115,7 @@ class WithObjectives:
         heads, weight, accumulator = self.objectives, self.get_output_embeddings().weight, LossAccumulator()
         own = heads.counts(batch)
         accumulator.counts.update(counts := reduced(own, torch.clone))
-        if self.training and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             self._follow_the_optimizer()
             if self._expected:
                 counts, left = self._expected

@@ -67,12 +67,15 @@ def keeps_documents_apart(model: Any) -> bool:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
+def _evaluating(model: Any) -> Iterator[None]:
+    modes, attention = {module: module.training for module in model.modules()}, model.config._attn_implementation
     try:
+        if "flash" in attention:  # the model may not be on its GPU yet
+            model.config._attn_implementation = "eager"
         with torch.no_grad():
             model.eval()
             yield
     finally:
+        model.config._attn_implementation = attention
         for module, training in modes.items():
             module.training = training

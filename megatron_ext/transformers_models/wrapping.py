@@ -43,6 +43,8 @@ def with_objectives(
     if isinstance(model, WithObjectives):
         raise InputError("this model has objectives already; name them all in one call")
     settings = {name: {} if keys is True else keys for name, keys in objectives.items() if keys not in (None, False)}
+    for name in (name for name, keys in settings.items() if not isinstance(keys, dict)):
+        raise InputError(f"{name}: give it True, or its keys as in {name}={{'weight': 0.5}}")
     chosen = chosen_objectives(settings, list(map(str, plugins)))
     is_causal = hasattr(plain, "base_model") and plain.can_generate()
     if fault := (head_fault(plain) or logits_fault(plain)) if is_causal else "it is no causal language model":
@@ -101,4 +103,10 @@ def _class_with_objectives(plain: Any) -> type:
         named = dict(zip(list(signature(plain.forward).parameters)[1:], arguments, strict=False))
         return WithObjectives.forward(self, **named, **options)
 
-    return type(plain.__name__, (WithObjectives, plain), {"forward": forward, "__module__": plain.__module__})
+    members = {"forward": forward, "from_pretrained": plain.from_pretrained, "__module__": plain.__module__}
+    members["__reduce_ex__"] = lambda self, _: (_unpickled, (plain,), vars(self))
+    return type(plain.__name__, (WithObjectives, plain), members)
+
+
+def _unpickled(plain: Any) -> object:
+    return object.__new__(_class_with_objectives(plain))

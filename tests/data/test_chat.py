@@ -126,6 +126,25 @@ def test_a_message_that_spells_a_special_token_stays_text(tokenizer, template):
     assert tokenizer.decode(np.array(ids)[scored].tolist()) == "<s>x</s></s>"
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("{% endif %}\0", "{% else %}{{ '<|end|>' }}{% endif %}"),
+        ("'assistant' %}", "'assistant' %}{{ '<think>' if loop.last }}"),
+    ],
+    ids=["its-own-end", "its-own-start"],
+)
+def test_a_template_may_write_the_last_turn_in_its_own_way(tokenizer, before, after):
+    template = f"{UNMARKED}\0".replace(before, after).rstrip("\0")
+    chat = ChatTemplate(template=template, special_tokens={"bos_token": "<s>", "eos_token": "</s>"})
+    turns = [("user", "a"), ("assistant", "<b>b</b>"), ("user", "c"), ("assistant", "d")]
+    ids, scored, _ = chat.encode(
+        matching_special_tokens(tokenizer.backend), [{"role": r, "content": c} for r, c in turns]
+    )
+    last = "d</s>\n<|end|>" if "<|end|>" in after else "<think>d</s>"
+    assert tokenizer.decode(np.array(ids)[scored].tolist()) == f"<b>b</b></s>{last}"
+
+
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=300))
 def test_no_row_overflows_and_at_most_one_is_half_empty(lengths):
     filled = np.bincount(list(best_fit(lengths, 50)), lengths)

@@ -80,7 +80,7 @@ def test_documents_come_back_exactly_and_untidy_files_give_the_same_shards(tmp_p
 
 def test_workers_ranks_and_file_boundaries_do_not_change_the_shards(tmp_path, tokenizer_dir, text_data, monkeypatch):
     monkeypatch.setattr(sources, "UNIT_BYTES", 1)
-    monkeypatch.setattr("data_pipeline.prepare.preparation.READ_TOKENS", 40)
+    monkeypatch.setattr("data_pipeline.prepare.packing.READ_TOKENS", 40)
     for number, (start, stop) in enumerate([(0, 1), (1, 1), (1, 170), (170, 300)]):
         save_jsonl(save(tmp_path / "in" / f"{number}.jsonl", ""), words(300)[start:stop])
     job = preparation(tmp_path / "in", tokenizer_dir, tmp_path / "out", workers=2)

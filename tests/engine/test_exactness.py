@@ -84,29 +84,29 @@ CASES |= {
     "muon": f"{CASES['all']} optimizer.name=muon train.clip=0.3",
     "zero3-muon": f"{CASES['main-clipped-tied']} train.micro_batch=1 optimizer.name=muon parallel.zero=3",
 }
-AT_EACH_LEVEL = [case for case in CASES if case.startswith("zero")]
+TABLES = {"model.embed_tokens.weight", "lm_head.weight", "objectives.top.unembedding.weight"}
+AT_EACH_LEVEL = [
+    *(f"zero{n}-all-clipped-tied" for n in (1, 2, 3)),
+    "zero2-main-bf16",
+    "zero3-main-recomputed",
+    "zero3-muon",
+]
 EVERYWHERE = ["main", "main-clipped-tied"]
-EACH = [*ALONE, "variants", "plug-in", "pure-bst", "main-bf16"]
+OTHERS = ["variants", "plug-in", "pure-bst", "main-bf16"]
+DP3, CUBE = "parallel.dp=3 parallel.tp=2 train.global_batch=6", "parallel.dp=2 parallel.tp=2 parallel.pp=2"
 LAYOUTS = {
-    "1x1x1": ("", ["ntp", *EVERYWHERE, *EACH, "all", "dualpipev", "muon"]),
+    "1x1x1": ("", ["ntp", *EVERYWHERE, *ALONE, *OTHERS, "all", "dualpipev", "muon"]),
     "dp2": ("parallel.dp=2", EVERYWHERE),
     "tp2": ("parallel.tp=2", [*EVERYWHERE, "chunks"]),
-    "dp3-tp2": ("parallel.dp=3 parallel.tp=2 train.global_batch=6", AT_EACH_LEVEL),
+    "dp3-tp2": (DP3, AT_EACH_LEVEL),
     "pp2": ("parallel.pp=2", ["ntp", *EVERYWHERE]),
     "pp3": ("parallel.pp=3 model.layers=7", EVERYWHERE),
-    "tp2-pp2": ("parallel.tp=2 parallel.pp=2", EACH),
-    "2x2x2": (
-        "parallel.dp=2 parallel.tp=2 parallel.pp=2",
-        [
-            *EVERYWHERE,
-            "all",
-            "all-bf16-clipped-tied",
-            "muon",
-            *OPTIONS,
-            "together",
-            "together-bf16-tied",
-        ],
-    ),
+    "tp2-pp2": ("parallel.tp=2 parallel.pp=2", OTHERS),
+    "2x2x2": (CUBE, ["main-clipped-tied", "all", "muon", "together", "together-bf16-tied"]),
+    # What the layouts above run together, one at a time. That is left to `make soak`.
+    "dp3-tp2-apart": (DP3, [case for case in CASES if case.startswith("zero") and case not in AT_EACH_LEVEL]),
+    "tp2-pp2-apart": ("parallel.tp=2 parallel.pp=2", list(ALONE)),
+    "2x2x2-apart": (CUBE, ["main", "all-bf16-clipped-tied", *OPTIONS]),
 }
 
 
@@ -147,7 +147,7 @@ def reference_for(job, weights, teacher_run, step, rows, eos=None):
         i, j, used = bst.pairs(Batch.unpack(torch.from_numpy(expand(rows)), step))
         sample = set(zip(used.nonzero()[:, 0].tolist(), i[used].tolist(), j[used].tolist(), strict=True))
     if not (folder / "hf").exists():  # the same shape as its neighbour's, which has an export
-        folder = next(folder.parent.glob(f"{folder.name.partition('-pure')[0]}-top*"))
+        folder = next(folder.parent.glob(f"{folder.name.partition('-pure')[0]}-variants*"))
     offset = skip.offset(step)
     return Reference(folder, weights, recipe.objectives, teacher, layer, offset, step, z_loss, sample, eos)
 
@@ -191,7 +191,12 @@ def clipped(gradients, recipe):
 
 
 @pytest.mark.parametrize(
-    ("layout", "case"), [(layout, case) for layout, (_, cases) in LAYOUTS.items() for case in cases]
+    ("layout", "case"),
+    [
+        pytest.param(layout, case, marks=[pytest.mark.soak] * layout.endswith("-apart"))
+        for layout, (_, cases) in LAYOUTS.items()
+        for case in cases
+    ],
 )
 def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
     job = trained(layout)[case]
@@ -217,7 +222,7 @@ def test_a_step_matches_the_reference(trained, rows, teacher_run, layout, case):
 
     first, second, updated = job.tensors("exp_avg", 1), job.tensors("exp_avg_sq", 1), {}
     momenta = job.tensors("momentum", 1)
-    matrices = {name for name in weights if weights[name].ndim == 2} - {"model.embed_tokens.weight", "lm_head.weight"}
+    matrices = {name for name in weights if weights[name].ndim == 2} - TABLES
     assert momenta.keys() == (matrices if recipe.optimizer.name == "muon" else set())
     for name, gradient in gradients.items():
         if name in momenta:

@@ -159,7 +159,8 @@ def test_the_flop_convention_counts_the_products_that_are_done():
         products = sum(
             flops for operator, flops in counter.get_flop_counts()["Global"].items() if "mm" in str(operator)
         )
-        attention = 2 * 64 * 64 * (3 * 4 + workload.cost.teacher_layers)
+        passes = sum(each.layers * (3 if each.trained else 1) for each in workload.spec.encoders.values())
+        attention = 2 * 64 * 64 * (3 * 4 + passes)
         assert products / 128 == pytest.approx(workload.cost.total - attention, rel=0.02), names
 
 

@@ -266,6 +266,7 @@ def test_what_cannot_be_evaluated_is_refused_in_one_line(tmp_path, run, teacher_
         command("eval", run, "--tasks", "humaneval", "--allow-code", "--include-path", own)
 
 
+@pytest.mark.soak
 def test_chosen_checkpoints_wait_for_their_scores_which_reach_the_run_and_wandb(tmp_path, trained, tasks):
     settings = (
         f"evaluation.tasks=choice evaluation.include_path={tasks} evaluation.every=2 checkpoint.keep=1 train.steps=5"

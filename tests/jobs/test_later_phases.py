@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,18 @@ def test_init_from_keeps_the_heads_that_are_on_and_takes_another_rope(tmp_path, 
     assert theirs.generate(torch.tensor([prompt]), max_new_tokens=8)[0].tolist() == prompt + completion.tokens
 
 
+def test_a_run_outlives_the_run_that_it_started_from(tmp_path, parent, text_data, teacher_run):
+    source = shutil.copytree(parent.folder, tmp_path / "source")
+    train(
+        job := Job(tmp_path / "run", text_data, f"model.init_from={source} objectives.nextlat=on train.micro_batch=8")
+    )
+    shutil.rmtree(source)
+    assert "resuming after step 2" in train(job.but("train.steps=3"))
+    for other, message in ((source, "there is no such folder"), (teacher_run, "reads in the other direction")):
+        with pytest.raises(InputError, match=message):
+            job.but(f"model.init_from={other}", tmp_path / "new").plan()
+
+
 def _train_in(folder, jobs):
     with contextlib.chdir(folder):
         return train_here(jobs)
@@ -148,7 +161,9 @@ def test_the_chain_ends_in_a_chat_model_that_drafts(tmp_path, corpus):
         )
         for number, (phase, keys) in enumerate(zip(PHASES, data, strict=True), 1)
     ]
-    assert on_ranks(1, _train_in, tmp_path, jobs)[0].count("keeps the heads of nextlat") == 3
+    jobs.append(jobs[2].but("branch_from=runs/chain-chat train.steps=9", Path("runs/on-text-again")))
+    assert on_ranks(1, _train_in, tmp_path, jobs)[0].count("keeps the heads of nextlat") == 4
+    assert AutoTokenizer.from_pretrained(tmp_path / "runs/on-text-again/hf").chat_template
     assert greedy_matches_transformers(tmp_path / "runs/chain-chat", "the model")
     with pytest.raises(InputError, match="has no chat template"):
         command("generate", tmp_path / "runs/chain-pretrain", "--chat", "--prompt", "a")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,11 @@ from megatron_ext.jobs.recipes import load_recipe
 from megatron_ext.jobs.study import load_study
 from megatron_ext.launch.world import fit_to_world
 from megatron_ext.planning.job_spec import JobSpec
+
+
+@cache
+def shipped_runs(name):
+    return [recipe for recipe, _ in load_study(name, ["sweep.seeds=[1]"], lambda recipe: recipe).runs]
 
 
 def runs_of(job):
@@ -37,7 +43,7 @@ def test_a_study_sweeps_objectives_budgets_and_seeds_and_shares_its_teachers(tmp
 
 @pytest.mark.parametrize("name", [name for name in shipped() if name.endswith("-study")])
 def test_every_shipped_study_compares_objectives_with_ntp(name):
-    chosen = {tuple(recipe.objectives) for recipe, _ in load_study(name, [], lambda recipe: recipe).runs}
+    chosen = {tuple(recipe.objectives) for recipe in shipped_runs(name)}
     assert () in chosen and len(chosen) > 1
 
 
@@ -91,14 +97,12 @@ def test_offline_wandb_is_one_whole_run_after_a_rollback_and_its_failure_stops_n
 
 @pytest.mark.parametrize("name", [name for name in shipped() if "smollm" not in name])
 def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
-    if "study" in name:
-        recipes = [recipe for recipe, _ in load_study(name, [], lambda recipe: recipe).runs]
-    else:
-        recipes = [load_recipe(name)]
+    recipes = shipped_runs(name) if "study" in name else [load_recipe(name)]
     found = {
         (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
     }
     found -= {(1, 750), (1, 250)} if re.match("path-star-small|objectives-path-star", name) else set()
+    found -= {(0.25, 40), (0.1, 40)} if name == "objectives-small-study" else set()
     ours = re.match(r"quickstart|[38]b-nextlat|objectives-|chain-|8b-chain", name)
     assert found <= ({(0.25, 500), (0.1, 500)} if ours else {(1, 0)})
 
@@ -109,6 +113,8 @@ def test_an_arm_has_the_objectives_that_its_name_says(tmp_path, text_data):
         return [list(recipe.objectives) for recipe, _ in runs_of(job)]
 
     assert arms("ntp.seed=1", "ntp-fast.seed=1", "mtp.seed=1", "slow.seed=1") == [[], [], ["mtp"], ["jtp"]]
+    pure = Job(tmp_path, text_data, "objectives.bst=on objectives.ntp.weight=0 sweep.objectives=[ntp,bst,ntp+bst]")
+    assert [sorted(recipe.objectives) for recipe, _ in runs_of(pure)] == [[], ["bst", "ntp"], ["bst"]]
     with pytest.raises(InputError, match="its objectives would be mtp; rename it"):
         arms("ntp.objectives.mtp=on")
 

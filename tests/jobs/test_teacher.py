@@ -54,7 +54,7 @@ def _teacher_after_training(job):
     trainer = trainer_for(job)
     for _ in range(2):
         trainer.train_step()
-    return dict(trainer.stage.teacher.model.named_parameters("model"))
+    return dict(trainer.stage.encoders["teacher"].named_parameters("model"))
 
 
 def test_each_stage_holds_its_slice_of_the_teacher_and_it_never_changes(tmp_path, row_data, teacher_run):

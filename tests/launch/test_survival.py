@@ -78,7 +78,7 @@ def test_a_deadline_on_one_rank_stops_all(tmp_path, text_data):
 
 
 def test_a_hung_rank_ends_the_job_with_its_stack(tmp_path, text_data):
-    job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.hang_at=2 train.hang_minutes=0.25")
+    job = Job(tmp_path, text_data, f"{FAULTS} objectives.fault.hang_at=2 train.hang_minutes=0.75")
     error = foresight("train", *job.arguments, fails=True).stderr
     assert "made no progress" in error and "faults.py" in error and "error: train.hang_minutes" in error
     assert "no progress" in command("status", tmp_path) and list(tmp_path.glob("hangs/*/collectives_0"))

@@ -1,8 +1,8 @@
 """`with_objectives`. It needs no fixture, so that it also runs in an environment with little but transformers 5."""
 
-import copy
 import json
 import os
+import pickle
 
 import pytest
 import torch
@@ -83,7 +83,7 @@ def test_padding_packing_and_accumulation_change_nothing(kind):
 
 
 def in_a_plain_loop(steps):
-    model = with_objectives(plain(), **OBJECTIVES).train()
+    model = with_objectives(plain(), **OBJECTIVES).eval()  # as `from_pretrained` leaves it
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(steps):
         gradients(model, padded(documents()))
@@ -144,7 +144,11 @@ def test_it_saves_the_plain_model_with_the_heads_beside_it_and_takes_them_up_aga
     assert json.loads((tmp_path / "foresight.json").read_text())["objectives"]["bst"]["pairs"] == 2
     assert "objectives.bst.backward.layers.1.mlp.up_proj.weight" in load_file(tmp_path / "heads.safetensors")
     again = with_objectives(loaded, nextlat=True, bst={"pairs": 2}, seed=1).train()
-    assert_close(gradients(copy.deepcopy(again), padded(documents())), gradients(model.train(), padded(documents())), 0)
+    assert_close(
+        gradients(pickle.loads(pickle.dumps(again)), padded(documents())),
+        gradients(model.train(), padded(documents())),
+        0,
+    )
 
 
 @pytest.mark.parametrize("how", ["autocast", "weights"])
@@ -159,6 +163,7 @@ def test_bf16_is_close_to_fp32(how):
 def test_what_a_model_cannot_support_is_refused_by_name():
     for model, objectives, message in [
         (plain(), {"fsp_revlm": {}}, "fsp_revlm: it needs a reverse teacher"),
+        (plain(), {"nextlat": 2}, "nextlat: give it True"),
         (plain(), {"nextlatt": {}}, "did you mean nextlat"),
         (plain(), {"nitp": {"layer": 2}}, "nitp: transformers gives"),
         (plain("gemma2"), {"mtp": {}}, "mtp: Gemma2ForCausalLM .* caps its logits"),

@@ -37,7 +37,9 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", shipped())
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.soak] * name.startswith("objectives-")) for name in shipped()]
+)
 def test_every_shipped_recipe_plans_and_fits_with_no_data(name, tmp_path, request):
     if "smollm" in name:
         request.getfixturevalue("smollm")
@@ -49,7 +51,8 @@ def test_every_shipped_recipe_plans_and_fits_with_no_data(name, tmp_path, reques
 @pytest.mark.parametrize("name", [name for name in shipped() if name.startswith("8b") and "study" not in name])
 def test_the_busiest_rank_of_an_8b_recipe_is_within_a_tenth_of_the_mean(name):
     cost = JobSpec.of(load_recipe(name)).cost
-    for pipeline in (Parallel(pp=pp).pipeline for pp in (2, 4)):
+    # Soft MTP's three heads alone are over a quarter of the work.
+    for pipeline in (Parallel(pp=pp).pipeline for pp in ((2,) if "soft_mtp" in name else (2, 4))):
         assert max(cost.by_rank(cost.split(pipeline), pipeline)) < 1.1 * cost.total / pipeline.ranks
 
 
