@@ -4,5 +4,5 @@ extends: path-star-small-ntp
 objectives:
   ntp: {weight: 0}
   bst: {min_gap: 2, pairs: 1, layers: 1, hidden: 256}
-train: {steps: 5000, global_batch: 64, micro_batch: 64}
-optimizer: {name: muon, lr: 3e-3, weight_decay: 0.5, decay_fraction: 0.6}
+train: {steps: 4000}
+optimizer: {name: muon, lr: 3e-3, weight_decay: 0.5, decay_fraction: 0.5}
