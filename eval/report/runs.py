@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum
 from megatron_ext.checkpoint.store import SCORE, Checkpoint, whole_checkpoints
-from megatron_ext.config.merging import LENGTHS, flatten
+from megatron_ext.config.merging import flatten
 from megatron_ext.config.recipe import Recipe
 from megatron_ext.jobs.sweep import EQUAL_FLOPS
 from megatron_ext.jobs.teacher import teacher_path
@@ -26,7 +26,7 @@ from megatron_ext.runs.directory import RunDirectory
 from megatron_ext.runs.history import read_history, step_tokens
 from megatron_ext.runs.identity import FREE_KEYS
 from megatron_ext.training.run import open_mixture
-from megatron_ext.training.trainer import learning_rate
+from megatron_ext.training.schedule import learning_rate
 
 from ..scores import ANALYSIS, DECODING, PROBES, Analysis, Decoding, Score
 
@@ -125,10 +125,8 @@ def _read_run(folder: Path, name: str) -> Record:
             token_flops = last.record.run.token_flops or token_flops
             hours = _hours_with_teacher(recipe, metrics, teacher)
         if teacher is not None:
-            if teacher.record.step < last.record.run.last_step and not recipe.teacher.train.keys() & set(LENGTHS):
-                cautions.append(
-                    f"{name}'s teacher had only {teacher.record.step:,} steps, fewer than a fresh run's would."
-                )
+            if teacher.record.step < last.record.run.last_step:
+                cautions.append(f"{name}'s teacher had only {teacher.record.step:,} steps, fewer than its student.")
             config = teacher.record.run.model
             method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
     objectives = sorted(recipe.added_objectives)

@@ -18,7 +18,7 @@ from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 
 from ..config.model import LlamaConfig
-from ..config.recipe import Evaluation, not_a_llama
+from ..config.recipe import EarlierLengths, Evaluation, not_a_llama
 from ..parallel.layers import placements
 from ..runs.directory import RECORD, STEP, RunDirectory
 from ..runs.lineage import Lineage
@@ -40,6 +40,7 @@ class RunDescription(BaseModel):
     tokenizer: str  # the hash of its vocabulary
     reverse: bool
     last_step: int  # as planned when this was written
+    earlier_lengths: EarlierLengths = []
     export_dtype: str
     adds_bos: bool = True  # read only where the checkpoint lacks its own tokenizer, as before 0.4
     objectives: dict[str, dict[str, Any]]

@@ -15,8 +15,7 @@ from megatron_ext.eval.testbeds.metrics import TestbedCallback
 from megatron_ext.slurm.site import load_site
 from megatron_ext.slurm.submit import submit_recipe, submit_study
 
-from ..config.merging import LENGTHS
-from ..config.recipe import not_a_llama
+from ..config.recipe import LENGTHS, not_a_llama
 from ..jobs.job import Job
 from ..jobs.phases import train_job
 from ..jobs.recipes import load_recipe

@@ -2,9 +2,8 @@
 
 from data_pipeline.errors import InputError
 
-from .merging import LENGTHS
 from .model import TransformerConfig
-from .recipe import Recipe
+from .recipe import LENGTHS, Recipe
 from .section import suggest
 
 TEACHER_SECTIONS = ("model", "data", "train", "optimizer", "parallel")

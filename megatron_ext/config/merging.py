@@ -9,12 +9,11 @@ import megatron_ext.recipes as recipes
 from data_pipeline.errors import InputError
 
 from .model import TransformerConfig
-from .recipe import Recipe
+from .recipe import LENGTHS, Recipe
 from .section import suggest
 from .yaml_files import MAX_DEPTH, parse_yaml
 from .yaml_files import Tree as Tree
 
-LENGTHS = ("steps", "epochs", "tokens")
 # In these sections, a layer that sets one of the keys drops the others from the layers below.
 ALTERNATIVES = {"train": LENGTHS, "data": ("path", "mixture", "prepare", "testbed")}
 # Switching an objective on keeps the settings that a layer below gave it.

@@ -17,6 +17,7 @@ from .model import PerformanceConfig, Precision, TransformerConfig
 from .section import Amount, Count, Few, Fraction, Positive, Section, Size, Width, refuse_unknown_keys
 
 CHECKPOINTS = "checkpoints"
+LENGTHS = ("steps", "epochs", "tokens")
 
 
 def resolved(path: str | Path) -> Path:
@@ -124,10 +125,15 @@ class Parallel(Section):
         return self.replicas * self.tp * self.pp
 
 
+# Each pair is a step, and the length of the schedule that the steps up to it follow.
+EarlierLengths = list[tuple[Size, Size]]
+
+
 class Train(Section):
     steps: Annotated[Count, Field(le=10**12)] | None = None
     epochs: Annotated[Positive, Field(le=10**6)] | None = None
     tokens: Size | None = None
+    earlier_lengths: EarlierLengths = []
     global_batch: Width
     micro_batch: Width = 1
     precision: Precision = "bf16"
@@ -145,6 +151,13 @@ class Train(Section):
         if any(first > last for first, last in ranges) or any(a[1] >= b[0] for a, b in pairwise(ranges)):
             raise ValueError("its ranges must rise and not overlap, as in [[1200, 1250], [4000, 4000]]")
         return ranges
+
+    @field_validator("earlier_lengths")
+    @classmethod
+    def _steps_rise(cls, pairs: EarlierLengths) -> EarlierLengths:
+        if any(step > length for step, length in pairs) or any(a[0] >= b[0] for a, b in pairwise(pairs)):
+            raise ValueError("its steps must rise, each within its length, as in [[200, 200], [350, 400]]")
+        return pairs
 
 
 class Optimizer(Section):
@@ -227,6 +240,10 @@ class Teacher(Section):
     train: dict[str, Any] = {}
     optimizer: dict[str, Any] = {}
     parallel: dict[str, Any] = {}
+
+    @property
+    def has_own_length(self) -> bool:
+        return any(self.train.get(key) is not None for key in LENGTHS)
 
 
 def ntp_weight(objectives: dict[str, dict[str, Any]]) -> float:

@@ -17,7 +17,7 @@ from .section import parse_section
 def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
     """Return the student's recipe with NTP alone, from scratch, right to left, on the same ranks."""
     tree = student.model_dump(mode="json", exclude={"teacher", "objectives", "plugins", "branch_from", "evaluation"})
-    tree["train"]["skip_batches"] = []
+    tree["train"] |= {"skip_batches": [], "earlier_lengths": []}
     tree["parallel"]["split"] = None  # the student's allows for its objectives
     tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
     tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})

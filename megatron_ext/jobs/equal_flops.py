@@ -2,7 +2,6 @@
 
 from data_pipeline.errors import InputError
 
-from ..config.merging import LENGTHS
 from ..config.recipe import Recipe
 from ..objectives.base import TEACHER
 from ..objectives.cost import count_flops
@@ -25,7 +24,7 @@ def steps_at_equal_flops(recipe: Recipe, vocab_size: int, seq_len: int) -> int:
             step -= cost.of_encoder(TEACHER) * recipe.train.global_batch
             budget -= cost.of_encoder(TEACHER) * recipe.data.unique_tokens / seq_len
         its_step = count_flops(shape, {}, seq_len, {}).total * teacher.train.global_batch
-        if any(recipe.teacher.train.get(key) for key in LENGTHS):
+        if recipe.teacher.has_own_length:
             budget -= count_steps(teacher.train, seq_len, 0) * its_step
         else:
             step += its_step

@@ -1,7 +1,6 @@
 """Works out what is left to do for a recipe. All of this runs, and may raise, before any rank trains."""
 
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Literal
 
 from data_pipeline.errors import InputError
@@ -9,15 +8,14 @@ from data_pipeline.hugging_face import GENERATION_CONFIG
 
 from ..checkpoint.export import tokenizer_files
 from ..checkpoint.store import Checkpoint, newest_whole, recover
-from ..config.merging import LENGTHS
-from ..config.recipe import Recipe
+from ..config.recipe import LENGTHS, Recipe
 from ..config.teacher import about_teacher
-from ..monitoring.progress import warn
+from ..monitoring.progress import say, warn
 from ..runs.directory import RunDirectory
 from ..training.run import Run
-from ..training.trainer import learning_rate
 from .branch import branch_of, start_branch
 from .datasets import with_prepared_data
+from .lengths import with_earlier_lengths, with_teachers_lengths
 from .stored_states import plan_states
 from .teacher import (
     check_teacher_fits,
@@ -72,29 +70,28 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
             f"train.steps: {student.directory.path} is at step {resumed.record.step}, past {student.last_step}; "
             "raise it, or use a new run_dir"
         )
-    if resumed and claimed and (step := _first_step_off_schedule(student, resumed)):
-        warn(
-            f"from step {step:,}, this run has had other learning rates than a fresh one of {student.last_step:,} "
-            "steps would, and a report will not compare the two; the wsd schedule can be lengthened before its decay"
-        )
+    student = with_earlier_lengths(student, resumed)
     job = Job(student, done=resumed is not None and resumed.record.step == student.last_step)
     if needs_teacher(recipe):
         job = _with_teacher(job, start.record.run.teacher if (start := resumed or parent) else None, claimed)
-    lengthened = resumed and claimed and resumed.record.run.last_step < student.last_step
-    if lengthened and job.teacher and not recipe.teacher.train.keys() & set(LENGTHS):
-        warn(f"the teacher stays at step {job.teacher.record.step:,}; a fresh run of this length may have a longer one")
+    if claimed:
+        _say_what_is_kept(job.student, recipe)
     if parent and claimed:
-        start_branch(student, parent, job.teacher)
+        start_branch(job.student, parent, job.teacher)
     return job
 
 
-def _first_step_off_schedule(run: Run, resumed: Checkpoint) -> int | None:
-    before, optimizer = resumed.record.run.last_step, run.recipe.optimizer
-    steps = range((resumed.record.run.parent or [0])[0] + 1, resumed.record.step + 1) if before != run.last_step else ()
-    differs = (
-        learning_rate(optimizer, step, before) != learning_rate(optimizer, step, run.last_step) for step in steps
-    )
-    return next(compress(steps, differs), None)
+def _say_what_is_kept(run: Run, asked: Recipe) -> None:
+    if earlier := run.recipe.train.earlier_lengths:
+        warn(
+            f"up to step {earlier[-1][0]:,}, the learning rates are those of a run of another length, so a report "
+            f"keeps this run apart from a plain one of {run.last_step:,} steps; its recipe.yaml repeats them, with "
+            f"train.earlier_lengths={[list(pair) for pair in earlier]}"
+        )
+    if (steps := run.recipe.teacher.train.get("steps")) != asked.teacher.train.get("steps"):
+        say(
+            f"The teacher stays at step {steps:,}; the run's recipe.yaml repeats that, with teacher.train.steps={steps}"
+        )
 
 
 def _resumed(run: Run, claimed: bool) -> Checkpoint | None:
@@ -107,7 +104,11 @@ def _resumed(run: Run, claimed: bool) -> Checkpoint | None:
 def _with_teacher(job: Job, pinned: str | None, claimed: bool) -> Job:
     recipe = job.student.recipe
     if path := teacher_path(recipe):
-        job = replace(job, teacher=trained_teacher(path, pinned, "teacher.path"))
+        job = replace(job, teacher=(teacher := trained_teacher(path, pinned, "teacher.path")))
+        if recipe.teacher.path and teacher.folder not in (path, *RunDirectory(path).checkpoint_folders()[-1:]):
+            # That run has gone on since, so its name alone would give a fresh student another teacher.
+            named = recipe.changed(teacher={"path": str(teacher.folder)})
+            job = replace(job, student=replace(job.student, recipe=named))
     else:
         job = _with_own_teacher(job.student, job.done, pinned, claimed)
     if job.teacher is not None:
@@ -136,13 +137,18 @@ def _with_own_teacher(student: Run, done: bool, pinned: str | None, claimed: boo
             raise InputError("train.steps: an untrained teacher would be pinned for good; give it at least one")
         # A teacher that a student has begun with cannot fall back.
         latest = _resumed(teacher_phase, claimed and not pinned)
-    own_length = any(student.recipe.teacher.train.get(key) is not None for key in LENGTHS)
-    step, last_step = latest.record.step if latest else 0, teacher_phase.last_step
-    if latest and own_length and step != last_step and (pinned or step > last_step):
-        raise InputError(f"teacher.train.steps: the teacher is pinned at step {step}; undo this, or use a new run_dir")
-    if pinned:
-        return Job(student, done, trained_teacher(teacher_phase.directory.path, pinned, "teacher"))
+        own_length, planned = student.recipe.teacher.has_own_length, teacher_phase.last_step
+        step = latest.record.step if latest else 0
+        if latest and own_length and step != planned and (pinned or step > planned):
+            raise InputError(f"train.steps: the teacher is pinned at step {step}; undo this, or use a new run_dir")
+    teacher = trained_teacher(teacher_phase.directory.path, pinned, "teacher") if pinned else None
     # A length taken over from the student does not move a teacher that has finished, or that is past it.
-    if latest and (step >= last_step or (latest.finished and not own_length)):
-        return Job(student, teacher=latest)
-    return Job(student, teacher_phase=teacher_phase)
+    if not pinned and latest and (step >= planned or (latest.finished and not own_length)):
+        teacher = latest
+    if teacher:
+        recipe = teacher_phase.recipe.changed(train=dict.fromkeys(LENGTHS) | {"steps": teacher.record.step})
+        teacher_phase = replace(teacher_phase, recipe=recipe)
+    with about_teacher():
+        teacher_phase = with_earlier_lengths(teacher_phase, teacher or latest)
+    student = with_teachers_lengths(student, teacher_phase, planned)
+    return Job(student, done, teacher, None if teacher else teacher_phase)

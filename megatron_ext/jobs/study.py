@@ -12,8 +12,8 @@ from data_pipeline.manifest import checksum
 
 from ..checkpoint.export import lacks_export
 from ..checkpoint.store import newest_whole, waiting
-from ..config.merging import ALTERNATIVES, LENGTHS, merge
-from ..config.recipe import Recipe
+from ..config.merging import ALTERNATIVES, merge
+from ..config.recipe import LENGTHS, Recipe
 from ..monitoring.progress import say
 from ..runs.directory import RunDirectory
 from ..runs.identity import FREE_KEYS

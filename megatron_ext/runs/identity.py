@@ -5,7 +5,7 @@ from typing import Any
 from data_pipeline.load.mixture import Mixture
 
 from ..config.merging import flatten
-from ..config.recipe import Recipe
+from ..config.recipe import LENGTHS, Recipe
 from .migrations import added_keys
 
 IMPORTED = "model.init_from.weights"
@@ -13,7 +13,7 @@ IMPORTED = "model.init_from.weights"
 FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("run_dir", "plugins", "parallel", "speed", "validation", "checkpoint"), True),
     **dict.fromkeys(("evaluation", "wandb"), True),
-    "train": {"steps", "epochs", "tokens", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
+    "train": {*LENGTHS, "earlier_lengths", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
     "data": {"path", "mixture", "prepare", "testbed", "cache_dir", "cache_limit"},
     "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
 }

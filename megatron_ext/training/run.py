@@ -29,6 +29,7 @@ from ..runs.directory import RECORD, RunDirectory
 from ..runs.history import read_history
 from ..runs.identity import IMPORTED, differences, experiment_of
 from ..runs.lineage import Lineage
+from .schedule import learning_rate, length_at
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ class Run:
     def step_tokens(self) -> int:
         return self.recipe.train.global_batch * self.mixture.seq_len
 
+    def learning_rate(self, step: int) -> float:
+        length = length_at(step, self.recipe.train.earlier_lengths, self.last_step)
+        return learning_rate(self.recipe.optimizer, step, length)
+
     def order(self) -> Order:
         train = self.recipe.train
         return self.mixture.order(train.global_batch, self.recipe.seed, train.skip_batches, self.lineage.stretches)
@@ -121,6 +126,7 @@ class Run:
             tokenizer=self.mixture.sources[0].dataset.manifest.tokenizer.fingerprint,
             reverse=self.recipe.data.reverse,
             last_step=self.last_step,
+            earlier_lengths=self.recipe.train.earlier_lengths,
             export_dtype=untrained_import.dtype if untrained_import else str(self.dtype).removeprefix("torch."),
             objectives=self.recipe.objectives,
             teacher=teacher.id if teacher else None,

@@ -16,7 +16,7 @@ from data_pipeline.rows import Ints
 
 from ..checkpoint.saving import TensorShard
 from ..checkpoint.store import WEIGHT, Checkpoint, CheckpointMetadata
-from ..config.recipe import Optimizer, Train
+from ..config.recipe import Train
 from ..engine.backends import check_fp8, resolve_backends
 from ..engine.pipeline import Engine
 from ..engine.stage import Stage
@@ -92,7 +92,7 @@ class Trainer:
 
     def train_step(self) -> Metrics:
         step = self.step = self.step + 1
-        lr = learning_rate(self.run.recipe.optimizer, step, self.run.last_step)
+        lr = self.run.learning_rate(step)
         micro_batches, accumulator = self.batches.train(step), LossAccumulator()
         grad_norm = self.engine.train(micro_batches, step, accumulator, lr, self.skipper.limit)
         skipped = {"skipped": True} if self.skipper.skipped(grad_norm) else {}
@@ -197,18 +197,3 @@ def corpus_of(mixture: Mixture, vocab_size: int) -> Corpus:
         sum(factor * each.documents for factor, each in zip(factors, counts, strict=True)),
         blend((each.targets for each in frequencies), mixture.seq_len + 1),
     )
-
-
-def learning_rate(config: Optimizer, step: int, last_step: int) -> float:
-    """Return the learning rate at `step`, from 1 to `last_step`. It is pure, so a resume has no state to lose."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    if config.schedule == "constant":
-        return config.lr
-    after_warmup = last_step - config.warmup_steps
-    if config.schedule == "cosine":
-        height = (1 + math.cos(math.pi * (step - config.warmup_steps) / after_warmup)) / 2
-    else:
-        decay_steps = min(config.decay_steps or round(config.decay_fraction * last_step), after_warmup)
-        height = min(1, (last_step - step) / decay_steps) if decay_steps else 1
-    return config.lr * (config.final_ratio + (1 - config.final_ratio) * height)

@@ -13,7 +13,7 @@ from megatron_ext.jobs.recipes import load_base, load_recipe
 from megatron_ext.jobs.teacher import teacher_recipe
 from megatron_ext.launch.world import fit_to_world, given_rank
 from megatron_ext.objectives.registry import chosen_objectives
-from megatron_ext.training.trainer import learning_rate
+from megatron_ext.training.schedule import learning_rate
 
 
 @pytest.mark.parametrize("name", shipped())

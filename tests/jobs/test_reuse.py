@@ -1,12 +1,13 @@
 """Whatever is reused is checked against what it was made from, and we write only files that we made."""
 
+import io
 import json
 import os
 import random
 import resource
 import shutil
 from collections import Counter
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import cache
 
 import pytest
@@ -50,6 +51,8 @@ def test_after_any_history_a_result_is_that_of_a_fresh_run_or_is_refused(tmp_pat
     corpus, plugin, draw, outcomes = tmp_path / "in.jsonl", tmp_path / "mine.py", random.Random(seed), Counter()
     settings = f"data.prepare.sources=[{corpus}] data.prepare.tokenizer={tokenizer_dir} data.prepare.seq_len=16"
     settings += f" plugins={plugin} objectives.mine.backbone_warmup=0 model.layers=1 train.micro_batch=8"
+    schedule = ["cosine", "wsd optimizer.decay_steps=2", "constant"][seed % 3]
+    settings += f" optimizer.schedule={schedule} objectives.fsp_revlm={'off' if seed % 2 else 'on'}"
     (tasks := tmp_path / "tasks").mkdir()
     task = {"task": "prose", "dataset_path": "json", "test_split": "train", "output_type": "loglikelihood_rolling"}
     files = {"data_files": str(save_jsonl(tmp_path / "prose.jsonl", ["a row"])), "cache_dir": str(tmp_path / "cache")}
@@ -62,11 +65,19 @@ def test_after_any_history_a_result_is_that_of_a_fresh_run_or_is_refused(tmp_pat
         return inputs
 
     @cache
-    def fresh(inputs):
-        write(inputs)
-        train(job := Job(tmp_path / f"fresh-{inputs[0]}{inputs[1]}", None, f"{settings} train.steps=6"))
+    def trained_afresh(lengths):
+        write(began)
+        train(job := Job(tmp_path / f"fresh-{trained_afresh.cache_info().misses}", None, f"{settings} {lengths}"))
         write(now)
         return RunDirectory(job.folder)
+
+    def fresh():
+        """Of the run's own recipe, only the lengths are taken."""
+        stored = RunDirectory(job.folder).recipe()
+        lengths = {"train.earlier_lengths": stored.train.earlier_lengths, "teacher.train": stored.teacher.train}
+        return trained_afresh(
+            " ".join([f"train.steps={steps}", *(f"'{k}={json.dumps(v)}'" for k, v in lengths.items())])
+        )
 
     def score(model):
         return command("eval", model, "--tasks", "prose", "--include-path", tasks).split()[-1]
@@ -90,40 +101,65 @@ def test_after_any_history_a_result_is_that_of_a_fresh_run_or_is_refused(tmp_pat
         elif action == "damage":
             flip(run.export / "model.safetensors")
         elif action == "evaluate":
-            assert score(run.path) == score(fresh(began).checkpoint(step))
+            assert score(run.path) == score(fresh().checkpoint(step))
         elif action == "export":
             with suppress(InputError):
                 command("export", run.path)
-                wanted = Job(fresh(began).path, None).tensors(step=step)["lm_head.weight"]
+                wanted = Job(fresh().path, None).tensors(step=step)["lm_head.weight"]
                 assert load_file(run.export / "model.safetensors")["lm_head.weight"].equal(wanted)
-        steps += action == "lengthen"
         if action in ("lengthen", "edit", "undo", "move"):
-            job = Job(job.folder, None, f"train.steps={steps}", job.folder / "recipe.yaml")
+            longer = f"train.steps={steps + (action == 'lengthen')}"
+            as_typed = Job(job.folder, None, f"{settings} {longer}")
+            job = draw.choice([as_typed, Job(job.folder, None, longer, job.folder / "recipe.yaml")])
             (refused,) = on_ranks(1, train_unless_refused, job)
-            outcomes[bool(refused)] += 1
+            outcomes[action == "lengthen", bool(refused)] += 1
             assert bool(refused) == (now != began)
             if not refused:
-                assert_close(job.tensors(), Job(fresh(now).path, None).tensors(step=steps), 0)
-    assert outcomes[True] and outcomes[False]
+                steps += action == "lengthen"
+                assert_close(job.tensors(), Job(fresh().path, None).tensors(), 0)
+    assert {refused for _, refused in outcomes} == {True, False} and (seed or outcomes[True, False])
 
 
 @pytest.mark.parametrize(
-    ("settings", "as_fresh"),
+    ("settings", "kept"),
     [
-        ("optimizer.schedule=cosine", False),
-        ("optimizer.schedule=cosine optimizer.warmup_steps=2", True),
-        ("objectives.fsp_revlm=on", False),
-        ("objectives.fsp_revlm=on teacher.train.steps=2", True),
+        ("optimizer.schedule=cosine", "train.earlier_lengths=[[2, 2], [3, 3]]"),
+        ("objectives.fsp_revlm=on", "teacher.train.steps=2"),
+        ("optimizer.schedule=cosine optimizer.warmup_steps=3", None),
     ],
 )
-def test_a_lengthened_run_is_pooled_with_a_fresh_one_only_if_they_are_equal(tmp_path, text_data, settings, as_fresh):
+def test_a_lengthened_run_is_repeated_by_its_recipe_and_pooled_only_with_equals(tmp_path, text_data, settings, kept):
     short = Job(tmp_path / "long", text_data, f"{settings} model.layers=1 train.micro_batch=8")
-    train(short, long := short.but("train.steps=3"), fresh := long.but("", tmp_path / "fresh"))
-    theirs = fresh.tensors()
-    assert all(each.equal(theirs[name]) for name, each in long.tensors().items()) == as_fresh
-    groups = group_records(find_records([long.folder, fresh.folder]))
-    assert len(groups) == (1 if as_fresh else 2)
-    assert any("fresh run" in caution for caution in cautions(groups)) != as_fresh
+    long, plain = short.but("train.steps=4"), short.but("train.steps=4", tmp_path / "plain")
+    again = Job(tmp_path / "again", None, base=long.folder / "recipe.yaml")
+    train(short, short.but("train.steps=3"), long, plain, again)
+    assert_close(again.tensors(), long.tensors(), 0)
+    assert (plain.losses() == long.losses()) == (kept is None)
+    groups = group_records(find_records([long.folder, plain.folder, again.folder]))
+    assert sorted(len(group.records) for group in groups) == ([1, 2] if kept else [3])
+    assert any("fresh run" in each or "teacher had only" in each for each in cautions(groups)) == bool(kept)
+    with redirect_stdout(said := io.StringIO()), redirect_stderr(said):
+        assert long.plan().done
+    assert kept in said.getvalue() if kept else not said.getvalue()
+    if "cosine" in settings and kept:
+        with pytest.raises(InputError, match="had another learning rate at step 1"):
+            long.but("train.earlier_lengths=[[2,9]]").plan()
+        with pytest.raises(InputError, match="past the last step"):
+            again.but("train.steps=2", tmp_path / "shorter").plan()
+
+
+def test_a_teacher_that_was_lengthened_midway_or_later_is_repeated_too(tmp_path, text_data):
+    settings = "objectives.fsp_revlm=on optimizer.schedule=cosine model.layers=1 train.micro_batch=8"
+    train(first := Job(tmp_path / "first", text_data, settings))
+    stopped, borrows = first.but("train.steps=3", tmp_path / "stopped"), first.but("", tmp_path / "borrows")
+    roll_back(Job(shutil.copytree(first.folder / "teacher", stopped.folder / "teacher"), None), 1)
+    borrows = borrows.but(f"teacher.path={first.folder / 'teacher'}")
+    goes_on = Job(first.folder / "teacher", None, "train.steps=3", first.folder / "teacher/recipe.yaml")
+    jobs = stopped, borrows.but("train.steps=3")
+    repeats = [Job(job.folder.with_suffix(".again"), None, base=job.folder / "recipe.yaml") for job in jobs]
+    train(borrows, goes_on, *jobs, *repeats)
+    for job, again in zip(jobs, repeats, strict=True):
+        assert_close(again.tensors(), job.tensors(), 0)
 
 
 def train_unless_refused(job):
