@@ -13,7 +13,7 @@ from data_pipeline.manifest import checksum, file_checksum
 from megatron_ext.checkpoint.export import check_export, export, is_exported
 from megatron_ext.checkpoint.store import Checkpoint
 from megatron_ext.config.recipe import resolved
-from megatron_ext.runs.directory import RECORD, RunDirectory
+from megatron_ext.runs.directory import RunDirectory
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Model:
     def named(cls, name: str) -> "Model":
         """Resolve a run (to its latest checkpoint), a checkpoint, a Hugging Face folder or a hub name."""
         path = Path(name).expanduser()
-        if (path / RECORD).exists() or RunDirectory(path).exists:
+        if Checkpoint.is_named_by(path):
             checkpoint = Checkpoint.latest(resolved(path))
             model, reverse = cls(name, checkpoint.folder, checkpoint), checkpoint.record.run.reverse
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import InputError
 
 MESSAGES, PAIR, TOOLS = "messages", ("prompt", "completion"), "tools"
+ROLES = ("system", "user", "assistant", "tool")
 
 
 def chat_columns(found: Collection[str], where: str) -> list[str]:
@@ -37,6 +38,9 @@ def conversation_of(record: dict[str, Any], where: str) -> str:
             raise InputError(f'{where}: message {number} must be like {{"role": "user", "content": "..."}}')
     # A table gives every message every key that any has.
     messages = [{"content": ""} | {key: value for key, value in each.items() if value is not None} for each in messages]
+    for message in messages:  # or a turn of "Assistant" would not be scored
+        if (role := message["role"].strip().rstrip(".:").lower()) in ROLES:
+            message["role"] = role
     tools = _parsed(record.get(TOOLS) or [], TOOLS, where) or None
     return json.dumps([messages, tools], ensure_ascii=False, default=str) if messages else ""
 

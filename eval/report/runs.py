@@ -118,10 +118,9 @@ def _read_run(folder: Path, name: str) -> Record:
 
     token_flops, teacher_flops, hours = None, 0.0, {}
     if last and metrics.get("tokens"):
-        seq_len = last.record.run.row_length or round(metrics["tokens"][steps] / steps / recipe.train.global_batch)
         teacher = _teacher_of(recipe, run, last)
         if teacher is not None or not last.record.run.teacher:
-            token_flops, teacher_flops = _flops(recipe, last, teacher, seq_len, metrics)
+            token_flops, teacher_flops = _flops(recipe, last, teacher, metrics)
             token_flops = last.record.run.token_flops or token_flops
             hours = _hours_with_teacher(recipe, metrics, teacher)
         if teacher is not None:
@@ -217,9 +216,11 @@ def _teacher_of(recipe: Recipe, run: RunDirectory, student: Checkpoint) -> Check
 
 
 def _flops(
-    recipe: Recipe, student: Checkpoint, teacher: Checkpoint | None, seq_len: int, metrics: dict[str, Series]
+    recipe: Recipe, student: Checkpoint, teacher: Checkpoint | None, metrics: dict[str, Series]
 ) -> tuple[float, float]:
     """Return the FLOPs per token and before the first step. A plug-in counts as one layer: none is run."""
+    step, total = max(metrics["tokens"].items())
+    seq_len = student.record.run.row_length or round(total / step / recipe.train.global_batch)
     kinds: dict[str, type[Objective]] = {kind.name: kind for kind in (NextToken, *BUILT_IN)}
     chosen = {
         name: (kinds[name], kinds[name].Config(**given)) if name in kinds else (BUILT_IN[0], Objective.Config())

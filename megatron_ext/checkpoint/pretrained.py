@@ -18,13 +18,12 @@ from data_pipeline.sentencepiece_models import MODEL_FILE
 from data_pipeline.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
 
 from ..config.model import LlamaConfig
-from ..config.recipe import resolved
+from ..config.recipe import Recipe, resolved
 from ..model.llama import Llama
 from ..model.streams import EncoderModel
 from ..objectives.chosen import teacher_stream
 from ..parallel.layers import placements
 from ..parallel.tensor import TensorGroup
-from ..runs.directory import RECORD, RunDirectory
 from .boxes import TensorFiles
 from .export import About, check_export
 from .hugging_face import read_config
@@ -46,7 +45,7 @@ class Pretrained:
         path = Path(source).expanduser()
         if not path.exists() and (source.startswith(("/", ".", "~")) or len(path.parts) > 2):
             raise InputError(f"{source}: there is no such folder")
-        if not ((path / RECORD).exists() or RunDirectory(path).exists):
+        if not Checkpoint.is_named_by(path):
             return cls(ModelFolder.locate(source, weights).path)
         checkpoint = Checkpoint.latest(path)
         if not (checkpoint.finished or checkpoint.folder == path):
@@ -123,6 +122,12 @@ def stand_in(source: str, *runs: str | None) -> str | None:
             if checkpoint.record.run.experiment["model.init_from"] == str(resolved(source)):
                 return str(checkpoint.folder)
     return None
+
+
+def origin_of(recipe: Recipe) -> str | None:
+    """Name the model that a run starts from: its `model.init_from`, or that one's stand-in."""
+    source = recipe.model.init_from
+    return source and (stand_in(source, recipe.run_dir, recipe.branch_from) or source)
 
 
 @about("model.init_from")

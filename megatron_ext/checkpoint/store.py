@@ -119,6 +119,11 @@ class Checkpoint:
             raise InputError(f"{path} is neither a checkpoint nor a run that has one")
         return cls.open(folders[-1])
 
+    @staticmethod
+    def is_named_by(path: Path) -> bool:
+        """Say whether `path` is a checkpoint or a run, as opposed to a model in another format."""
+        return (path / RECORD).exists() or RunDirectory(path).exists
+
     @property
     def id(self) -> str:
         return checksum("".join(info.xxh64 for info in self.record.files.values()).encode())

@@ -129,10 +129,10 @@ def pending_data(recipe: Recipe) -> list[Pending]:
 
 def _inherited_tokenizer(recipe: Recipe) -> str | None:
     """Return the tokenizer of the model that the run starts from. A branch that has begun has its own copy."""
-    if source := recipe.model.init_from:
-        from ..checkpoint.pretrained import stand_in  # only now, since it loads torch
+    if recipe.model.init_from:
+        from ..checkpoint.pretrained import origin_of  # only now, since it loads torch
 
-        return stand_in(source, recipe.run_dir, recipe.branch_from) or source
+        return origin_of(recipe)
     if not recipe.branch_from:
         return None
     own = RunDirectory(recipe.run_dir).tokenizer

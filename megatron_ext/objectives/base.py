@@ -52,6 +52,10 @@ class ObjectiveConfig(Section):
         """Say whether its parameters have a clipping norm of their own. A shared one lets them damp the backbone."""
         return (self.backbone_weight, self.backbone_warmup) != (1, 0)
 
+    def distances(self) -> dict[str, int]:
+        """Return the keys whose values a row must be longer than, or a term would never count."""
+        return {"horizon": horizon} if isinstance(horizon := getattr(self, "horizon", None), int) else {}
+
     def products(self, model: LlamaConfig) -> float:
         """Estimate the multiply-adds for one token in a forward pass. The pipeline split takes them into account."""
         return model.layer_products

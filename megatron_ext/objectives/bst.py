@@ -31,6 +31,9 @@ class BeliefState(Predictor):
         def width(self, dim: int) -> int:
             return self.hidden or -(-16 * dim // (3 * 128)) * 128
 
+        def distances(self) -> dict[str, int]:
+            return {"min_gap": self.min_gap}
+
         def products(self, model: LlamaConfig) -> float:
             return self.pairs * 2 * model.dim * (3 * self.width(model.dim) + model.vocab_size)
 

@@ -10,7 +10,7 @@ import torch
 
 from data_pipeline.errors import InputError
 
-from ..checkpoint.pretrained import Pretrained, stand_in
+from ..checkpoint.pretrained import Pretrained, origin_of
 from ..checkpoint.store import Checkpoint
 from ..config.checks import check_row_length
 from ..config.layout import PipelineLayout
@@ -49,10 +49,8 @@ class JobSpec:
         if not (vocab_size and seq_len):
             found_vocabulary, found_length, rows = data_sizes(recipe)
             vocab_size, seq_len = vocab_size or found_vocabulary, seq_len or found_length
-        if source := recipe.model.init_from:
-            vocab_size = (
-                Pretrained.locate(stand_in(source, recipe.run_dir, recipe.branch_from) or source).config().vocab_size
-            )
+        if origin := origin_of(recipe):
+            vocab_size = Pretrained.locate(origin).config().vocab_size
         check_row_length(recipe, seq_len)
         shape = (teacher.model if teacher else _teacher_shape(recipe)) if needs_teacher(recipe) else None
         model, sized = recipe.model.sized(vocab_size), shape.sized(vocab_size) if shape else None

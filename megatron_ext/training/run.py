@@ -15,7 +15,7 @@ from data_pipeline.load.mixture import Mixture
 from data_pipeline.load.order import Order
 from data_pipeline.tokenizer import Tokenizer
 
-from ..checkpoint.pretrained import Imported, check_import, stand_in
+from ..checkpoint.pretrained import Imported, check_import, origin_of
 from ..checkpoint.store import Checkpoint, RunDescription
 from ..config.checks import check_row_length, check_tensor_split
 from ..config.model import LlamaConfig
@@ -47,21 +47,19 @@ class Run:
         mixture = open_mixture(recipe.data, recipe.validation.rows)
         for source in mixture.sources:
             source.dataset.check()
-        for name, settings in recipe.objectives.items():
-            for key in ("horizon", "min_gap"):
-                if isinstance(distance := settings.get(key), int) and distance >= mixture.seq_len:
+        chosen = chosen_objectives(recipe.objectives, recipe.plugins)
+        for name, (_, config) in chosen.items():
+            for key, distance in config.distances().items():
+                if distance >= mixture.seq_len:
                     raise InputError(f"objectives.{name}.{key}: rows have only {mixture.seq_len} tokens; lower it")
         check_row_length(recipe, mixture.seq_len)
         dataset = mixture.sources[0].dataset
-        imported, origin = None, recipe.model.init_from
-        if origin and (own := stand_in(origin, recipe.run_dir, recipe.branch_from)):
-            imported = replace(check_import(own, dataset), weights=None)
-        elif origin:
-            imported = check_import(origin, dataset)
+        imported = check_import(origin, dataset) if (origin := origin_of(recipe)) else None
+        if imported and origin != recipe.model.init_from:  # a stand-in's weights are not the source's
+            imported = replace(imported, weights=None)
         vocab_size = imported.vocab_size if imported else dataset.manifest.tokenizer.vocab_size
         count_steps(recipe.train, mixture.seq_len, mixture.rows)  # which refuses a budget of less than a step
         mixture.chat_template()
-        chosen = chosen_objectives(recipe.objectives, recipe.plugins)
         plugins = {
             name: code_checksum(kind) for name, (kind, _) in chosen.items() if kind not in (NextToken, *BUILT_IN)
         }
@@ -89,8 +87,9 @@ class Run:
     def tokenizer_files(self) -> dict[str, bytes]:
         """Return the files that go into each checkpoint, and from there into the export."""
         ours, chat = self.tokenizer, self.mixture.chat_template()
-        files = self.imported.tokenizer_files(ours, self.trains_backbone) if self.imported else ours.files()
-        files = self.inherited or files
+        files = self.inherited or (
+            self.imported.tokenizer_files(ours, self.trains_backbone) if self.imported else ours.files()
+        )
         return chat.added_to(files, ours) if chat and self.trains_backbone else files
 
     @property

@@ -97,6 +97,7 @@ def test_prompts_and_completions_are_the_same_chats_in_any_table(tmp_path, token
         {"messages": [{"role": "user", "content": p["prompt"]}, {"role": "assistant", "content": p["completion"]}]}
         for p in pairs
     ]
+    chats[0]["messages"][0]["role"], chats[1]["messages"][1]["role"] = "USER:", " Assistant "
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(each) + "\n" for each in pairs))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "b.parquet")
     with (tmp_path / "c.csv").open("w", newline="") as file:

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import documents_of
 
+from data_pipeline.errors import InputError
 from data_pipeline.rows import Row, expand
 from megatron_ext.config.model import LlamaConfig
 from megatron_ext.jobs.recipes import load_recipe
@@ -254,3 +255,10 @@ def test_a_collapse_is_reported_once_and_a_new_models_first_steps_are_not(tmp_pa
         watcher.log(SimpleNamespace(step=step), {"state_similarity": 0.99 if step < 80 or step > 200 else 0.2})
     assert re.findall(r"collapsed: at step (\d+).*backbone_warmup", capsys.readouterr().err) == ["210"]
     assert "collapsed" in status_of(RunDirectory(tmp_path), []).warnings[0]
+
+
+@pytest.mark.parametrize("key", ["mtp.horizon", "bst.min_gap"])
+def test_a_distance_that_no_row_has_is_refused(tmp_path, row_data, key):
+    assert not Job(tmp_path, row_data, f"objectives.{key}=15").plan().done
+    with pytest.raises(InputError, match=f"objectives.{key}: rows have only 16 tokens"):
+        Job(tmp_path, row_data, f"objectives.{key}=16").plan()
