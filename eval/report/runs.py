@@ -124,8 +124,8 @@ def _read_run(folder: Path, name: str) -> Record:
             token_flops = last.record.run.token_flops or token_flops
             hours = _hours_with_teacher(recipe, metrics, teacher)
         if teacher is not None:
-            if teacher.record.step < last.record.run.last_step:
-                cautions.append(f"{name}'s teacher had only {teacher.record.step:,} steps, fewer than its student.")
+            if teacher.record.step < last.record.run.last_step and not recipe.teacher.has_own_length:
+                cautions.append(f"{name}'s teacher had only {teacher.record.step:,} steps, fewer than a plain run's.")
             config = teacher.record.run.model
             method |= {"teacher.dim": config.dim, "teacher.layers": config.layers, "teacher.steps": teacher.record.step}
     objectives = sorted(recipe.added_objectives)

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
+from data_pipeline.atomic import write_file
 from data_pipeline.errors import InputError
 from data_pipeline.manifest import checksum, file_checksum
 
@@ -135,6 +136,11 @@ class Checkpoint:
     @property
     def finished(self) -> bool:
         return self.record.step == self.record.run.last_step
+
+    def mark_finished(self, earlier_lengths: EarlierLengths) -> None:
+        """Make this the last checkpoint of a run that was planned to go further. Its id stays."""
+        run = self.record.run.model_copy(update={"last_step": self.record.step, "earlier_lengths": earlier_lengths})
+        write_file(self.folder / RECORD, self.record.model_copy(update={"run": run}).to_bytes())
 
     def verify(self) -> None:
         """Check the files' contents against their checksums; `open` checks only their sizes."""

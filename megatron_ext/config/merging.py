@@ -82,6 +82,8 @@ def merge(below: Tree, above: Tree, section: str = "", drop_alternatives: bool =
     merged = dict(below)
     if drop_alternatives:
         given = {key for key, value in above.items() if value}
+        if not section and _sets_a_schedule(above):
+            merged = without_earlier_lengths(merged)
         if given & set(alternatives := ALTERNATIVES.get(section, ())):
             merged = {key: value for key, value in merged.items() if key in above or key not in alternatives}
         if section == "model" and "init_from" in given:  # the imported model brings its own shape
@@ -99,6 +101,18 @@ def merge(below: Tree, above: Tree, section: str = "", drop_alternatives: bool =
             value = merge({}, value, key, drop_alternatives)
         merged[key] = value
     return merged
+
+
+def _sets_a_schedule(layer: Tree) -> bool:
+    keys = flatten(layer) | (flatten(teacher) if isinstance(teacher := layer.get("teacher"), dict) else {})
+    named = ("branch_from", *(f"train.{key}" for key in LENGTHS))
+    return any(key in named or key.startswith("optimizer.") for key in keys)
+
+
+def without_earlier_lengths(tree: Tree) -> Tree:
+    """Drop what a run has recorded of its lengths. If it resumes, its checkpoint gives them back."""
+    sections = {name: keys for name in ("train", "teacher") if isinstance(keys := tree.get(name), dict)}
+    return tree | {name: {k: v for k, v in keys.items() if k != "earlier_lengths"} for name, keys in sections.items()}
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

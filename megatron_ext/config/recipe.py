@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, ByteSize, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator
 
 from data_pipeline.load.storage import Cache, is_remote
 from data_pipeline.prepare.formats import FileFormat, ReadOptions, with_escapes
@@ -125,8 +125,21 @@ class Parallel(Section):
         return self.replicas * self.tp * self.pp
 
 
+def _in_pairs(value: Any) -> Any:
+    if not (isinstance(value, list) and all(isinstance(each, list | tuple) and len(each) == 2 for each in value)):
+        raise ValueError("it must be a list of pairs, as in [[150, 200]]")
+    return value
+
+
+def _steps_rise(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    if any(step > length for step, length in pairs) or any(a[0] >= b[0] for a, b in pairwise(pairs)):
+        raise ValueError("its steps must rise, each within its length, as in [[150, 200], [400, 400]]")
+    return pairs
+
+
+Pairs = Annotated[list[tuple[Size, Size]], BeforeValidator(_in_pairs)]
 # Each pair is a step, and the length of the schedule that the steps up to it follow.
-EarlierLengths = list[tuple[Size, Size]]
+EarlierLengths = Annotated[Pairs, AfterValidator(_steps_rise)]
 
 
 class Train(Section):
@@ -141,7 +154,7 @@ class Train(Section):
     z_loss: Amount = 0.0
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     max_skipped: Count = 10
-    skip_batches: list[tuple[Size, Size]] = []
+    skip_batches: Pairs = []
     max_minutes: Positive | None = None
     hang_minutes: Positive | None = None
 
@@ -151,13 +164,6 @@ class Train(Section):
         if any(first > last for first, last in ranges) or any(a[1] >= b[0] for a, b in pairwise(ranges)):
             raise ValueError("its ranges must rise and not overlap, as in [[1200, 1250], [4000, 4000]]")
         return ranges
-
-    @field_validator("earlier_lengths")
-    @classmethod
-    def _steps_rise(cls, pairs: EarlierLengths) -> EarlierLengths:
-        if any(step > length for step, length in pairs) or any(a[0] >= b[0] for a, b in pairwise(pairs)):
-            raise ValueError("its steps must rise, each within its length, as in [[200, 200], [350, 400]]")
-        return pairs
 
 
 class Optimizer(Section):
@@ -233,6 +239,7 @@ class Teacher(Section):
     layer: Size | None = None
     states: Literal["online", "stored"] = "online"
     states_path: Location | None = None
+    earlier_lengths: EarlierLengths = []  # the teacher phase ends at the last of their steps
     # The teacher phase's recipe is the student's with these changes.
     seed: Count | None = None
     model: dict[str, Any] = {}

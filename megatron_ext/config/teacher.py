@@ -21,6 +21,10 @@ def derive_teacher(student: Recipe, run_dir: Path) -> Recipe:
     tree["parallel"]["split"] = None  # the student's allows for its objectives
     tree["wandb"]["name"] = student.wandb.name and f"{student.wandb.name}/teacher"
     tree = merge(tree, {section: getattr(student.teacher, section) for section in TEACHER_SECTIONS})
+    if earlier := student.teacher.earlier_lengths:
+        last = earlier[-1][0]
+        lengths = {"steps": last, "earlier_lengths": [pair for pair in earlier if pair != (last, last)]}
+        tree = merge(tree, {"train": lengths})
     tree["model"] = teacher_shape(student).model_dump(mode="json")
     if tree["data"]["path"] and not student.teacher.data.get("path"):  # the student has made it, and checked it
         tree["data"] |= {"prepare": None, "testbed": None}

@@ -54,6 +54,7 @@ def branch_of(run: Run) -> tuple[Run, Checkpoint]:
         for name in run.recipe.added_objectives
     }
     run = replace(run, lineage=Lineage(stretches=stretches, joined={k: v for k, v in joined.items() if v}))
+    run = run.branched_at(step)
     if run.last_step <= step:
         key = "tokens" if run.recipe.train.tokens else "steps"
         raise InputError(f"train.{key}: a branch goes on counting from step {step}; raise it above that")

@@ -10,12 +10,12 @@ from ..checkpoint.export import tokenizer_files
 from ..checkpoint.store import Checkpoint, newest_whole, recover
 from ..config.recipe import LENGTHS, Recipe
 from ..config.teacher import about_teacher
-from ..monitoring.progress import say, warn
+from ..monitoring.progress import warn
 from ..runs.directory import RunDirectory
 from ..training.run import Run
 from .branch import branch_of, start_branch
 from .datasets import with_prepared_data
-from .lengths import with_earlier_lengths, with_teachers_lengths
+from .lengths import warn_of_earlier_lengths, with_earlier_lengths, with_teachers_lengths
 from .stored_states import plan_states
 from .teacher import (
     check_teacher_fits,
@@ -56,6 +56,8 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
     resumed, parent = _resumed(student, claimed), None
     if resumed:
         student = replace(student, lineage=resumed.record.run.lineage)
+        if resumed.record.run.parent:
+            student = student.branched_at(resumed.record.run.parent[0])
     elif recipe.branch_from:
         student, parent = branch_of(student)
     if recipe.branch_from and (origin := resumed or parent) and GENERATION_CONFIG in origin.record.files:
@@ -75,23 +77,12 @@ def plan_job(recipe: Recipe, claimed: bool = True) -> Job:
     if needs_teacher(recipe):
         job = _with_teacher(job, start.record.run.teacher if (start := resumed or parent) else None, claimed)
     if claimed:
-        _say_what_is_kept(job.student, recipe)
+        warn_of_earlier_lengths(job.student.recipe)
     if parent and claimed:
         start_branch(job.student, parent, job.teacher)
+    if resumed and claimed and job.done and not resumed.finished:  # it has been shortened to where it stands
+        resumed.mark_finished(student.recipe.train.earlier_lengths)
     return job
-
-
-def _say_what_is_kept(run: Run, asked: Recipe) -> None:
-    if earlier := run.recipe.train.earlier_lengths:
-        warn(
-            f"up to step {earlier[-1][0]:,}, the learning rates are those of a run of another length, so a report "
-            f"keeps this run apart from a plain one of {run.last_step:,} steps; its recipe.yaml repeats them, with "
-            f"train.earlier_lengths={[list(pair) for pair in earlier]}"
-        )
-    if (steps := run.recipe.teacher.train.get("steps")) != asked.teacher.train.get("steps"):
-        say(
-            f"The teacher stays at step {steps:,}; the run's recipe.yaml repeats that, with teacher.train.steps={steps}"
-        )
 
 
 def _resumed(run: Run, claimed: bool) -> Checkpoint | None:
@@ -105,8 +96,7 @@ def _with_teacher(job: Job, pinned: str | None, claimed: bool) -> Job:
     recipe = job.student.recipe
     if path := teacher_path(recipe):
         job = replace(job, teacher=(teacher := trained_teacher(path, pinned, "teacher.path")))
-        if recipe.teacher.path and teacher.folder not in (path, *RunDirectory(path).checkpoint_folders()[-1:]):
-            # That run has gone on since, so its name alone would give a fresh student another teacher.
+        if recipe.teacher.path:  # name the checkpoint, since its run may go on
             named = recipe.changed(teacher={"path": str(teacher.folder)})
             job = replace(job, student=replace(job.student, recipe=named))
     else:
@@ -137,11 +127,11 @@ def _with_own_teacher(student: Run, done: bool, pinned: str | None, claimed: boo
             raise InputError("train.steps: an untrained teacher would be pinned for good; give it at least one")
         # A teacher that a student has begun with cannot fall back.
         latest = _resumed(teacher_phase, claimed and not pinned)
-        own_length, planned = student.recipe.teacher.has_own_length, teacher_phase.last_step
-        step = latest.record.step if latest else 0
-        if latest and own_length and step != planned and (pinned or step > planned):
-            raise InputError(f"train.steps: the teacher is pinned at step {step}; undo this, or use a new run_dir")
     teacher = trained_teacher(teacher_phase.directory.path, pinned, "teacher") if pinned else None
+    own_length, planned = student.recipe.teacher.has_own_length, teacher_phase.last_step
+    step = found.record.step if (found := teacher or latest) else 0
+    if found and own_length and step != planned and (pinned or step > planned):
+        raise InputError(f"teacher.train.steps: the teacher is pinned at step {step}; undo this, or use a new run_dir")
     # A length taken over from the student does not move a teacher that has finished, or that is past it.
     if not pinned and latest and (step >= planned or (latest.finished and not own_length)):
         teacher = latest

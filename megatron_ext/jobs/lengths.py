@@ -1,11 +1,12 @@
-"""Writes a change of a run's length into its recipe, so that the recipe alone always gives the run's weights."""
+"""Writes a change of a run's length into its recipe, so that a fresh run of that recipe has the same weights."""
 
 from dataclasses import replace
 
 from data_pipeline.errors import InputError
 
 from ..checkpoint.store import Checkpoint
-from ..config.merging import merge
+from ..config.recipe import Recipe
+from ..monitoring.progress import warn
 from ..training.run import Run
 from ..training.schedule import learning_rate, length_at
 
@@ -36,9 +37,23 @@ def with_earlier_lengths(run: Run, resumed: Checkpoint | None) -> Run:
 
 
 def with_teachers_lengths(student: Run, teacher: Run, planned: int) -> Run:
-    """Return the student with the lengths that its own teacher has had. `planned` is what its recipe asks for."""
-    keys: dict[str, object] = {"steps": teacher.last_step} if teacher.last_step != planned else {}
-    if earlier := teacher.recipe.train.earlier_lengths:
-        keys["earlier_lengths"] = [list(pair) for pair in earlier]
-    train = merge({"train": student.recipe.teacher.train}, {"train": keys})["train"]
-    return replace(student, recipe=student.recipe.changed(teacher={"train": train}))
+    """Set `teacher.earlier_lengths`, unless the teacher has the `planned` steps of one schedule."""
+    earlier, last = teacher.recipe.train.earlier_lengths, teacher.last_step
+    if not earlier and last == planned:
+        return student
+    ending = [] if earlier and earlier[-1][0] == last else [(last, last)]
+    return replace(student, recipe=student.recipe.changed(teacher={"earlier_lengths": [*earlier, *ending]}))
+
+
+def warn_of_earlier_lengths(recipe: Recipe) -> None:
+    if earlier := recipe.train.earlier_lengths:
+        step, length = earlier[-1]
+        warn(
+            f"up to step {step:,}, this run has the learning rates of one of {length:,} steps, so a report "
+            f"keeps it apart from a plain one; its recipe.yaml has train.earlier_lengths={list(map(list, earlier))}"
+        )
+    if earlier := recipe.teacher.earlier_lengths:
+        warn(
+            f"this run's teacher keeps an earlier schedule, and ends at step {earlier[-1][0]:,}; its recipe.yaml has "
+            f"teacher.earlier_lengths={list(map(list, earlier))}"
+        )

@@ -28,7 +28,7 @@ from ..monitoring.progress import in_bytes, say
 from ..monitoring.provenance import provenance
 from ..parallel.mesh import on_rank_zero
 from ..runs.directory import RunDirectory
-from ..runs.events import attempt, blame, is_live, record_end, this_node
+from ..runs.events import attempt, attempts, blame, is_live, record_end, this_node
 from ..runs.history import drop_steps_after
 from ..training.callbacks import CheckpointCallback, ConsoleCallback, MetricsCallback, SpeedCallback
 from ..training.collapse import CollapseCallback
@@ -172,7 +172,8 @@ def _claim_and_plan(recipe: Recipe, callbacks: Sequence[Callback], only: Phase |
         directory.write_recipe(job.student.recipe)
         drop_steps_after(directory.metrics, job.student.last_step)
     job = replace(job, only=only, done=job.teacher_phase is None if only == "teacher" else job.done)
-    if not job.done:
+    planned = [start.get("last_step") for start, *_ in attempts(directory)[-1:]]
+    if not job.done or planned not in ([], [job.student.last_step]):  # `status` takes the length from here
         last_steps = {
             "last_step": job.student.last_step,
             "teacher_steps": job.teacher_phase and job.teacher_phase.last_step,

@@ -12,7 +12,7 @@ from data_pipeline.manifest import checksum
 
 from ..checkpoint.export import lacks_export
 from ..checkpoint.store import newest_whole, waiting
-from ..config.merging import ALTERNATIVES, merge
+from ..config.merging import ALTERNATIVES, merge, without_earlier_lengths
 from ..config.recipe import LENGTHS, Recipe
 from ..monitoring.progress import say
 from ..runs.directory import RunDirectory
@@ -64,7 +64,8 @@ def load_study(name: str, overrides: Sequence[str], fit: Callable[[Recipe], Reci
         tracking = {"group": base.wandb.group or Path(base.run_dir).name, "name": label}
         try:
             point = merge(merge(tree, {"run_dir": f"{base.run_dir}/{label}", "wandb": tracking}), changes)
-            shortened = point.pop(EQUAL_FLOPS, False)
+            if shortened := point.pop(EQUAL_FLOPS, False):
+                point = without_earlier_lengths(point)
             recipe = fit(
                 from_tree(point, begun.get(_arm(label), old))
             )  # first: only this recipe knows the data's sizes

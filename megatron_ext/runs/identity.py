@@ -15,7 +15,18 @@ FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("evaluation", "wandb"), True),
     "train": {*LENGTHS, "earlier_lengths", "micro_batch", "max_skipped", "max_minutes", "hang_minutes"},
     "data": {"path", "mixture", "prepare", "testbed", "cache_dir", "cache_limit"},
-    "teacher": {"path", "states", "states_path", "seed", "model", "data", "train", "optimizer", "parallel"},
+    "teacher": {
+        "path",
+        "states",
+        "states_path",
+        "earlier_lengths",
+        "seed",
+        "model",
+        "data",
+        "train",
+        "optimizer",
+        "parallel",
+    },
 }
 
 

@@ -25,7 +25,7 @@ from ..model.streams import Encoder
 from ..objectives.chosen import declared_streams, given_streams
 from ..objectives.ntp import NextToken
 from ..objectives.registry import BUILT_IN, chosen_objectives, code_checksum
-from ..runs.directory import RECORD, RunDirectory
+from ..runs.directory import RECORD, STEP, RunDirectory
 from ..runs.history import read_history
 from ..runs.identity import IMPORTED, differences, experiment_of
 from ..runs.lineage import Lineage
@@ -136,9 +136,15 @@ class Run:
             shares=self.mixture.shares,
         )
 
+    def branched_at(self, step: int) -> "Run":
+        """Return the run with a `branch_from` that names the parent's checkpoint, since the parent may go on."""
+        return replace(self, recipe=self.recipe.model_copy(update={"branch_from": _at(self.recipe.branch_from, step)}))
+
     def check_resumes(self, checkpoint: Checkpoint) -> None:
-        changes = differences(checkpoint.record.run.experiment, self.experiment())
-        if "branch_from" in changes and self._has_parent(checkpoint.record.run.parent):
+        before, parent = checkpoint.record.run.experiment, checkpoint.record.run.parent
+        changes = differences(before, self.experiment())
+        same_place = parent and _at(before["branch_from"], parent[0]) == _at(self.recipe.branch_from, parent[0])
+        if "branch_from" in changes and (same_place or self._has_parent(parent)):
             del changes["branch_from"]
         if changes:
             raise InputError(
@@ -159,6 +165,13 @@ class Run:
             theirs, ours = (list(islice(read_history(each.metrics), last)) for each in (run, self.directory))
             return run.exists and theirs == ours
         return parent is None or Checkpoint.open(folder).id == parent[1]
+
+
+def _at(source: str | None, step: int) -> str | None:
+    """Name the checkpoint of `step` in the run at `source`, unless `source` is a checkpoint itself."""
+    if source is None or Path(source).match(STEP) or Path(source, RECORD).exists():
+        return source
+    return str(RunDirectory(source).checkpoint(step))
 
 
 def open_mixture(data: Data, validation_rows: int) -> Mixture:

@@ -23,7 +23,9 @@ from megatron_ext.eval.report.groups import cautions, group_records
 from megatron_ext.eval.report.runs import find_records
 from megatron_ext.eval.scores import Score
 from megatron_ext.jobs.datasets import pending_data
+from megatron_ext.monitoring.status import status_of
 from megatron_ext.runs.directory import RunDirectory
+from megatron_ext.runs.events import attempt
 
 PLUGIN = "from megatron_ext.objectives.mtp import Mtp\nclass Mine(Mtp):\n    name = 'mine'\n"
 PLUGIN += "    def term_weight(self, name):\n        return {}\n"
@@ -74,7 +76,10 @@ def test_after_any_history_a_result_is_that_of_a_fresh_run_or_is_refused(tmp_pat
     def fresh():
         """Of the run's own recipe, only the lengths are taken."""
         stored = RunDirectory(job.folder).recipe()
-        lengths = {"train.earlier_lengths": stored.train.earlier_lengths, "teacher.train": stored.teacher.train}
+        lengths = {
+            "train.earlier_lengths": stored.train.earlier_lengths,
+            "teacher.earlier_lengths": stored.teacher.earlier_lengths,
+        }
         return trained_afresh(
             " ".join([f"train.steps={steps}", *(f"'{k}={json.dumps(v)}'" for k, v in lengths.items())])
         )
@@ -124,7 +129,7 @@ def test_after_any_history_a_result_is_that_of_a_fresh_run_or_is_refused(tmp_pat
     ("settings", "kept"),
     [
         ("optimizer.schedule=cosine", "train.earlier_lengths=[[2, 2], [3, 3]]"),
-        ("objectives.fsp_revlm=on", "teacher.train.steps=2"),
+        ("objectives.fsp_revlm=on", "teacher.earlier_lengths=[[2, 2]]"),
         ("optimizer.schedule=cosine optimizer.warmup_steps=3", None),
     ],
 )
@@ -145,21 +150,40 @@ def test_a_lengthened_run_is_repeated_by_its_recipe_and_pooled_only_with_equals(
         with pytest.raises(InputError, match="had another learning rate at step 1"):
             long.but("train.earlier_lengths=[[2,9]]").plan()
         with pytest.raises(InputError, match="past the last step"):
-            again.but("train.steps=2", tmp_path / "shorter").plan()
+            short.but("train.earlier_lengths=[[3,3]]", tmp_path / "shorter").plan()
+    for change in ("train.steps=9", "optimizer.lr=1", f"branch_from={long.folder}/checkpoints/step-00000001"):
+        new = again.but(change, tmp_path / "new").recipe()
+        assert new.train.earlier_lengths == new.teacher.earlier_lengths == []
 
 
-def test_a_teacher_that_was_lengthened_midway_or_later_is_repeated_too(tmp_path, text_data):
+def test_a_recipe_repeats_its_run_after_a_teacher_or_a_parent_has_changed_its_length(tmp_path, text_data):
     settings = "objectives.fsp_revlm=on optimizer.schedule=cosine model.layers=1 train.micro_batch=8"
     train(first := Job(tmp_path / "first", text_data, settings))
     stopped, borrows = first.but("train.steps=3", tmp_path / "stopped"), first.but("", tmp_path / "borrows")
     roll_back(Job(shutil.copytree(first.folder / "teacher", stopped.folder / "teacher"), None), 1)
     borrows = borrows.but(f"teacher.path={first.folder / 'teacher'}")
     goes_on = Job(first.folder / "teacher", None, "train.steps=3", first.folder / "teacher/recipe.yaml")
-    jobs = stopped, borrows.but("train.steps=3")
+    branch = Job(tmp_path / "branch", None, f"branch_from={goes_on.folder} train.steps=3", goes_on.base)
+    jobs = stopped, borrows, branch, first.but("train.steps=3")
     repeats = [Job(job.folder.with_suffix(".again"), None, base=job.folder / "recipe.yaml") for job in jobs]
-    train(borrows, goes_on, *jobs, *repeats)
+    train(*jobs, goes_on, *repeats)
     for job, again in zip(jobs, repeats, strict=True):
         assert_close(again.tensors(), job.tensors(), 0)
+    assert Job(first.folder, None, "train.steps=4", repeats[-1].base).plan().teacher.record.step == 2
+    typed = Job(branch.folder, None, branch.settings, shutil.copy(goes_on.base, tmp_path / "typed.yaml"))
+    shutil.rmtree(goes_on.folder)
+    assert typed.plan().done
+
+
+def test_a_run_that_is_shortened_to_where_it_stands_is_finished_and_no_plain_one(tmp_path, text_data):
+    settings = "optimizer.schedule=cosine model.layers=1 train.micro_batch=8"
+    cut, plain = Job(tmp_path / "cut", text_data, settings), Job(tmp_path / "plain", text_data, settings)
+    train(cut.but("train.steps=3"), plain)
+    with attempt(RunDirectory(cut.folder), last_step=3):
+        roll_back(cut, 2)
+    assert "Already finished" in command("train", *cut.arguments)
+    assert status_of(RunDirectory(cut.folder), []).state == "finished"
+    assert len(group_records(find_records([cut.folder, plain.folder]))) == 2
 
 
 def train_unless_refused(job):
