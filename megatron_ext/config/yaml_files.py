@@ -22,8 +22,9 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            if not isinstance(key.value, str) or key.value in seen:
-                problem = f"{key.value} is given twice" if isinstance(key.value, str) else "a key must be a name"
+            is_name = isinstance(key.value, str) and key.tag.endswith((":str", ":merge"))
+            if not is_name or key.value in seen:
+                problem = f"{key.value} is given twice" if is_name else "a key must be a name"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)

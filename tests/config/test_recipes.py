@@ -77,6 +77,7 @@ def test_a_bad_recipe_is_refused_in_one_line_that_starts_with_the_key(overrides,
     ("text", "message"),
     [
         ("extends: tiny\nseed: 1\nseed: 2", "line 3: not valid YAML: seed is given twice"),
+        ("extends: tiny\ntrain: {null: 1}", "line 2: not valid YAML: a key must be a name"),
         ("extends: mine.yaml", "extending itself"),
         ("extends: tinny", "did you mean tiny"),
         ("model:\n\tdim: 3", "line 2: not valid YAML"),

@@ -101,9 +101,9 @@ def test_a_recipe_from_a_paper_keeps_the_papers_gradient(name):
     found = {
         (keys["backbone_weight"], keys["backbone_warmup"]) for each in recipes for keys in each.objectives.values()
     }
-    found -= {(1, 750), (1, 250)} if re.match("path-star-small|objectives-path-star", name) else set()
+    found -= {(1, 750)} if re.match("path-star-small|objectives-path-star", name) else set()
     found -= {(0.25, 40), (0.1, 40)} if name == "objectives-small-study" else set()
-    ours = re.match(r"quickstart|[38]b-nextlat|objectives-|chain-|8b-chain", name)
+    ours = re.match(r"quickstart|[38]b-nextlat|objectives-(?!path)|chain-|8b-chain", name)
     assert found <= ({(0.25, 500), (0.1, 500)} if ours else {(1, 0)})
 
 

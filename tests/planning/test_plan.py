@@ -37,9 +37,11 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.soak] * name.startswith("objectives-")) for name in shipped()]
-)
+# A study plans each of its runs, so most are left to `make soak`.
+SLOW = [name for name in shipped() if "study" in name and not name.startswith(("8b", "a5"))]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.soak] * (name in SLOW)) for name in shipped()])
 def test_every_shipped_recipe_plans_and_fits_with_no_data(name, tmp_path, request):
     if "smollm" in name:
         request.getfixturevalue("smollm")
