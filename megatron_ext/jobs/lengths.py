@@ -9,6 +9,7 @@ from ..config.recipe import Recipe
 from ..monitoring.progress import warn
 from ..training.run import Run
 from ..training.schedule import learning_rate, length_at
+from .teacher import needs_teacher
 
 
 def with_earlier_lengths(run: Run, resumed: Checkpoint | None) -> Run:
@@ -52,7 +53,7 @@ def warn_of_earlier_lengths(recipe: Recipe) -> None:
             f"up to step {step:,}, this run has the learning rates of one of {length:,} steps, so a report "
             f"keeps it apart from a plain one; its recipe.yaml has train.earlier_lengths={list(map(list, earlier))}"
         )
-    if earlier := recipe.teacher.earlier_lengths:
+    if (earlier := recipe.teacher.earlier_lengths) and needs_teacher(recipe):
         warn(
             f"this run's teacher keeps an earlier schedule, and ends at step {earlier[-1][0]:,}; its recipe.yaml has "
             f"teacher.earlier_lengths={list(map(list, earlier))}"
