@@ -1,4 +1,4 @@
-# The path-star column of objectives-small-study: every objective beside NTP, on the same 256,000 graphs. Run it with `foresight study`.
+# The path-star column of objectives-small-study: every objective beside NTP, at equal tokens. Run it with `foresight study`.
 # FSP-BoW and BST have the settings of their own small recipes. The others share NextLat's optimizer and warm-up, and are not tuned.
 extends: path-star-small-ntp
 train: {steps: 2000}
