@@ -1,5 +1,5 @@
 # The path-star column of objectives-small-study: every objective beside NTP, at equal tokens. Run it with `foresight study`.
-# FSP-BoW and BST have the settings of their own small recipes. The others share NextLat's optimizer and warm-up, and are not tuned.
+# FSP-BoW has its own small recipe, and BST that of its own but for the schedule. The others share NextLat's optimizer and warm-up, and are not tuned.
 extends: path-star-small-ntp
 train: {steps: 2000}
 optimizer: {name: muon, lr: 4e-3}
